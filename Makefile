@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+OLD_RAYS := 2.9.3 2.40.0
+STEPS ?= 2000
+SEED ?= 1
+
+.PHONY: help install run stop test quick test-old-rays chaos lint format bench generated clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nodectl needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[ray]'
+	@touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+# Old releases of Ray need pkg_resources, and a click from their own time.
+.venv-ray-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) 'ray[default]==$*' 'setuptools<80' 'click<8.2'
+	@touch $@
+
+install: $(VENV)/installed ## Install nodectl and Ray into .venv
+
+run: install ## Start a local Ray node and run a task on it
+	$(BIN)/nodectl start
+	@$(BIN)/python -c 'import ray; ray.init("auto", logging_level="ERROR"); print(ray.get(ray.remote(lambda: "A task ran on the node.").remote()))'
+	@echo 'For `nodectl` and `python` in this shell: source $(BIN)/activate. Or just: make stop'
+
+stop: install ## Stop that node
+	$(BIN)/nodectl stop
+
+test: $(VENV)/installed-test ## Run all tests, in namespaces of their own
+	$(BIN)/python -m pytest $(ARGS)
+
+quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long time
+	$(BIN)/python -m pytest -m 'not ray and not slow' $(ARGS)
+
+test-old-rays: $(VENV)/installed-test $(OLD_RAYS:%=.venv-ray-%/installed) ## Test with older releases of Ray
+	for release in $(OLD_RAYS); do \
+	  TEST_RAY_BIN=$(CURDIR)/.venv-ray-$$release/bin $(BIN)/python -m pytest -m release $(ARGS) || exit; \
+	done
+
+chaos: $(VENV)/installed-test ## Random starts, stops and kills: make chaos STEPS=2000 SEED=1
+	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
+
+lint: $(VENV)/installed-lint ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/installed-lint ## Format the code
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/installed-bench ## Measure nodectl against its peers
+	tests/tools/isolate $(BIN)/python benchmarks/run.py $(ARGS)
+
+generated: $(VENV)/installed-test ## Write the systemd units and the state diagram from the source
+	$(BIN)/python -m nodectl.cli.unitfile systemd
+	$(BIN)/python tests/diagram.py
+
+clean: ## Remove what the other targets made
+	rm -rf .venv .venv-ray-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
