@@ -1,0 +1,1 @@
+"""Specs, states and transitions. Nothing here reads a clock or touches the machine."""

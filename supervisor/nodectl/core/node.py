@@ -1,0 +1,225 @@
+"""Services together: `step(node, event, now) -> Outcome`.
+
+The rules:
+
+1. A service starts once all that it comes after are ready.
+2. A service stops once all that come after it, and are stopping too, are gone.
+3. Once a shutdown is asked for, nothing starts, and a second can only hasten it.
+4. The node ends with an essential service, or with a required one that fails its first launch.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodectl.core import events as e
+from nodectl.core import order
+from nodectl.core import service as machine
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.order import StopRequest
+from nodectl.core.service import Phase, Service
+from nodectl.core.spec import POLICY, ServiceSpec
+
+
+class Shutdown(Struct, frozen=True):
+    request: StopRequest
+    code: int
+    began: float
+    culprit: str | None = None
+    """The service that brought it about."""
+
+
+class Node(Struct, frozen=True):
+    services: dict[str, Service]
+    strict_until: float = 0.0
+    """Until then, or until the node is first ready, a failed first launch ends it."""
+    shutdown: Shutdown | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.shutdown is not None and all(
+            service.survived or not service.live for service in self.services.values()
+        )
+
+
+class Outcome(Struct, frozen=True):
+    node: Node
+    effects: list[e.Effect]
+    changes: list[tuple[Service, Service]]
+    """Each service before and after each of its transitions."""
+
+
+class Difference(Struct, frozen=True):
+    added: list[str]
+    removed: list[str]
+    restarted: dict[str, list[str]]
+    """With the fields that differ."""
+    updated: dict[str, list[str]]
+
+
+def new(specs: Iterable[ServiceSpec], now: float, strict_for: float = 0.0) -> Node:
+    return Node({spec.name: Service(spec, since=now) for spec in specs}, now + strict_for)
+
+
+def compare(node: Node, specs: Sequence[ServiceSpec]) -> Difference:
+    old = {name: s.successor or s.spec for name, s in node.services.items() if not s.retired}
+    names = {spec.name for spec in specs}
+    changed = {spec.name: old[spec.name].differences(spec) for spec in specs if spec.name in old}
+    return Difference(
+        added=[spec.name for spec in specs if spec.name not in old],
+        removed=[name for name in old if name not in names],
+        restarted={name: keys for name, keys in changed.items() if not POLICY.issuperset(keys)},
+        updated={name: keys for name, keys in changed.items() if keys and POLICY.issuperset(keys)},
+    )
+
+
+def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
+    turn = _Turn(node, now)
+    turn.take(event)
+    turn.open_gates()
+    return Outcome(
+        Node(turn.services, turn.strict_until, turn.shutdown), turn.effects, turn.changes
+    )
+
+
+class _Turn:
+    """The working copy of a node during one step."""
+
+    def __init__(self, node: Node, now: float) -> None:
+        self.node = node
+        self.now = now
+        self.services = node.services.copy()
+        self.strict_until = node.strict_until
+        self.shutdown = node.shutdown
+        self.effects: list[e.Effect] = []
+        self.changes: list[tuple[Service, Service]] = []
+        self.gates_moved = False
+
+    def take(self, event: e.NodeEvent) -> None:
+        match event:
+            case e.RunEvent(run):
+                self.tell(run.service, event)
+            case e.Discovered(run):
+                self.discover(run)
+            case e.TimePassed(name):
+                self.tell(name, event)
+            case e.Resumed():
+                self.tell_each(list(self.services), event)
+                self.gates_moved = True
+            case e.ShutdownAsked(request, code):
+                self.shut_down(request, code)
+            case _ if self.shutdown:
+                pass
+            case e.StartAsked(names):
+                self.tell_each(names, event)
+            case e.StopAsked(names, request, then_start):
+                self.stop(names, request)
+                self.tell_each(names if then_start else (), e.StartAsked())
+            case e.Reloaded(specs, by):
+                self.reload(specs, StopRequest(by, "reload"))
+
+    def tell_each(self, names: Iterable[str], event: e.ServiceEvent) -> None:
+        for name in names:
+            self.tell(name, event)
+
+    def tell(self, name: str, event: e.ServiceEvent) -> None:
+        if (before := self.services.get(name)) is None:
+            return
+        after, effects = machine.step(before, event, self.now)
+        self.effects += effects
+        if after is before:
+            return
+        self.services[name] = after
+        self.changes.append((before, after))
+        self.gates_moved |= _at_gate(before) != _at_gate(after)
+        if after.retired and not after.live:
+            del self.services[name]
+        for effect in effects:
+            if isinstance(effect, e.Report) and not effect.survived:
+                self.judge(after, effect.exit)
+
+    def judge(self, service: Service, ended: Exit) -> None:
+        """End the node if the end of this run calls for it."""
+        spec = service.spec
+        if self.shutdown:
+            if spec.attached and not self.shutdown.culprit:
+                self.shutdown = replace(self.shutdown, code=ended.status)
+            return
+        unproven = spec.required and not service.was_ready and ended.kind is not Kind.ASKED
+        if spec.essential and service.phase in (Phase.DONE, Phase.FAILED):
+            request = StopRequest("nodectl", f"{spec.name} {ended.cause}")
+            self.shut_down(request, 0 if ended.kind is Kind.DRAINED else ended.status, spec.name)
+        elif unproven and service.wanted and self.now < self.strict_until and not spec.essential:
+            self.shut_down(StopRequest("nodectl", f"{spec.name} failed to start"), 1, spec.name)
+
+    def shut_down(self, request: StopRequest, code: int, culprit: str | None = None) -> None:
+        if self.shutdown and request.bare:
+            return
+        if not self.shutdown:
+            unrun = any(s.spec.attached and not s.live for s in self.services.values())
+            self.shutdown = Shutdown(request, code or int(unrun and not culprit), self.now, culprit)
+        self.stop(list(self.services), request)
+
+    def stop(self, names: Iterable[str], request: StopRequest) -> None:
+        chosen = [self.services[name] for name in names if name in self.services]
+        live = [service.spec for service in chosen if service.live]
+        orders = order.plan(live, self.graph(), request, self.now)
+        at_once = order.Order(request.reason, 0.0, 0.0, self.now, self.now)
+        for service in chosen:
+            name = service.spec.name
+            self.tell(name, e.Ordered(orders.get(name, at_once), request.cause))
+
+    def discover(self, run: e.Run) -> None:
+        if run.service not in self.services:
+            unknown = ServiceSpec(run.service, run.service, command=(), required=False)
+            self.services[run.service] = Service(unknown, retired=True)
+        self.tell(run.service, e.Discovered(run))
+        if self.shutdown:
+            self.stop([run.service], self.shutdown.request)
+        elif run.service in self.services and self.services[run.service].retired:
+            self.stop([run.service], StopRequest("nodectl", "it is not in the config"))
+
+    def reload(self, specs: Sequence[ServiceSpec], request: StopRequest) -> None:
+        difference = compare(self.node, specs)
+        wanted = [name for name in difference.restarted if self.services[name].wanted]
+        for name in difference.removed:
+            self.services[name] = replace(self.services[name], retired=True)
+        self.stop([*difference.removed, *difference.restarted], request)
+        for spec in specs:
+            old = self.services.get(spec.name) or Service(spec, since=self.now)
+            if old.live and (old.successor or old.retired or spec.name in difference.restarted):
+                self.services[spec.name] = replace(old, successor=spec, retired=False)
+            else:
+                self.services[spec.name] = replace(old, spec=spec)
+        self.tell_each([*difference.added, *wanted], e.StartAsked())
+        self.gates_moved = True
+
+    def graph(self) -> order.Graph:
+        return order.graph(service.spec for service in self.services.values())
+
+    def open_gates(self) -> None:
+        if not self.gates_moved:
+            return
+        services = list(self.services.values())
+        if self.strict_until and all(
+            s.ready or not (s.wanted and s.spec.required) for s in services
+        ):
+            self.strict_until = 0.0
+        if starting := [s.spec for s in services if s.awaits_start]:
+            unready = {s.spec.group for s in services if not s.ready and not s.retired}
+            # A new replica may need the port of the service that it replaces.
+            leaving = {s.spec.group for s in services if s.retired}
+            for spec in starting:
+                if unready.isdisjoint(spec.after) and spec.group not in leaving:
+                    self.tell(spec.name, e.Cleared())
+        if stopping := [s.spec for s in services if s.awaits_stop]:
+            busy = {s.spec.group for s in services if s.order and not s.survived}
+            needed = order.needed_by(busy, self.graph())
+            self.tell_each([s.name for s in stopping if s.group not in needed], e.Cleared())
+
+
+def _at_gate(service: Service) -> tuple[bool, ...]:
+    """All that `open_gates` looks at."""
+    ending = service.order is not None and not service.survived
+    return service.ready, service.awaits_start, service.awaits_stop, ending

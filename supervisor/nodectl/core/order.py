@@ -1,0 +1,147 @@
+"""Who starts after whom, and by when each must have stopped."""
+
+import graphlib
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec import Struct
+
+from nodectl.core.spec import ServiceSpec
+
+KILL_WAIT = 5.0
+"""How long SIGKILL gets before what is left is called a survivor."""
+_HANDOVER = 1.0
+"""From one service's SIGKILL to the SIGTERM of what it depends on, at the latest."""
+
+Graph = Mapping[str, Collection[str]]
+
+
+class StopRequest(Struct, frozen=True):
+    by: str
+    reason: str = ""
+    grace: float | None = None
+    drain: bool = True
+
+    @property
+    def bare(self) -> bool:
+        return self.grace is None and self.drain
+
+    @property
+    def cause(self) -> str:
+        return f"stopped by {self.by}" + (f": {self.reason}" if self.reason else "")
+
+
+class Order(Struct, frozen=True):
+    """One service's share of a stop."""
+
+    reason: str
+    drain_for: float
+    term_for: float
+    term_at: float
+    """The stop signal goes out by then, whatever else is late."""
+    kill_at: float
+
+    def joined(self, other: "Order | None") -> "Order":
+        if other is None:
+            return self
+        return Order(
+            other.reason,
+            min(self.drain_for, other.drain_for),
+            min(self.term_for, other.term_for),
+            min(self.term_at, other.term_at),
+            min(self.kill_at, other.kill_at),
+        )
+
+
+def graph(specs: Iterable[ServiceSpec]) -> dict[str, tuple[str, ...]]:
+    return {spec.group: spec.after for spec in specs}
+
+
+def stages(after: Graph) -> list[list[str]]:
+    """The groups that can start together, in order. Raises `graphlib.CycleError`."""
+    sorter = graphlib.TopologicalSorter(after)
+    sorter.prepare()
+    found = []
+    while stage := sorter.get_ready():
+        found.append(sorted(stage))
+        sorter.done(*stage)
+    return found
+
+
+def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
+    """All that these groups come after, directly or not."""
+    found: set[str] = set()
+    pending = list(groups)
+    while pending:
+        fresh = set(after.get(pending.pop(), ())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def with_needs(specs: Collection[ServiceSpec], names: Iterable[str]) -> list[str]:
+    """These instances, and all that they come after."""
+    named = set(names)
+    needed = needed_by({spec.group for spec in specs if spec.name in named}, graph(specs))
+    return [spec.name for spec in specs if spec.name in named or spec.group in needed]
+
+
+def plan(
+    specs: Collection[ServiceSpec], after: Graph, request: StopRequest, now: float
+) -> dict[str, Order]:
+    """Give each of `specs` its latest times, so that they hold with nobody watching."""
+    if request.grace is not None:
+        awaited = needed_by({spec.group for spec in specs}, after).intersection(
+            spec.group for spec in specs
+        )
+        return {
+            spec.name: _within(request.grace, spec, request, now, awaited, after) for spec in specs
+        }
+    members: dict[str, list[ServiceSpec]] = {}
+    for spec in specs:
+        members.setdefault(spec.group, []).append(spec)
+    orders = {}
+    turn: dict[str, float] = {}
+    for group in _last_first(after):
+        begin = end = turn.get(group, now)
+        for spec in members.get(group, ()):
+            drain_for = spec.stop.drain_timeout if spec.drains and request.drain else 0.0
+            kill_at = begin + drain_for + spec.stop.timeout
+            orders[spec.name] = Order(
+                request.reason, drain_for, spec.stop.timeout, begin + drain_for, kill_at
+            )
+            end = max(end, kill_at + _HANDOVER)
+        for earlier in after.get(group, ()):
+            turn[earlier] = max(turn.get(earlier, now), end)
+    return orders
+
+
+def _within(
+    grace: float,
+    spec: ServiceSpec,
+    request: StopRequest,
+    now: float,
+    awaited: set[str],
+    after: Graph,
+) -> Order:
+    # One that holds up others keeps its own timeout, or it could use up the time of their drain.
+    holds_up = bool(spec.after and awaited & needed_by([spec.group], after))
+    return Order(
+        request.reason,
+        drain_for=grace if spec.drains and request.drain else 0.0,
+        term_for=spec.stop.timeout if holds_up else grace,
+        term_at=now + grace - min(spec.stop.timeout, grace / 3),
+        kill_at=now + grace,
+    )
+
+
+def _last_first(after: Graph) -> list[str]:
+    try:
+        return [group for stage in reversed(stages(after)) for group in stage]
+    except graphlib.CycleError:  # Of old and new specs, in the middle of a reload.
+        return list(after)
+
+
+def longest_stop(specs: Collection[ServiceSpec]) -> float:
+    """From a bare stop to its last SIGKILL."""
+    orders = plan(specs, graph(specs), StopRequest(by=""), 0.0)
+    return max((order.kill_at for order in orders.values()), default=0.0)

@@ -1,0 +1,122 @@
+"""What a node is to run, with every default filled in and every variable expanded."""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+ProbeKind = Literal["http", "tcp", "grpc", "exec", "notify"]
+ServiceType = Literal["simple", "oneshot", "forking"]
+RestartPolicy = Literal["always", "on-failure", "never"]
+Containment = Literal["auto", "cgroup", "keeper"]
+
+
+class Timing(Struct, frozen=True):
+    interval: float
+    timeout: float
+    failures: int
+
+
+class Probe(Struct, frozen=True):
+    kind: ProbeKind
+    target: tuple[str, ...]
+    """A URL, an address, or a command."""
+    timing: Timing
+
+
+class Stop(Struct, frozen=True):
+    signal: int = 15
+    timeout: float = 10.0
+    drain: tuple[str, ...] = ()
+    drain_timeout: float = 30.0
+
+
+class Backoff(Struct, frozen=True):
+    first: float = 0.1
+    max: float = 30.0
+    reset: float = 10.0
+    limit: int | None = None
+
+
+class LogCap(Struct, frozen=True):
+    size: int = 10 << 20
+    total: int = 50 << 20
+
+
+class Account(Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+
+class RaySpec(Struct, frozen=True):
+    args: tuple[str, ...]
+    """The words after `ray start`."""
+    address: str | None = None
+    """The head to join. Without one, this node is the head."""
+    private: bool = False
+    """A head that nobody asked for by name: on loopback, at any free port."""
+    watch: Timing = Timing(interval=2.0, timeout=5.0, failures=6)
+    retention: float | None = None
+
+
+class ServiceSpec(Struct, frozen=True, omit_defaults=True):
+    name: str
+    """Of this instance: `api.0`."""
+    group: str
+    """Of all its replicas: `api`."""
+    command: tuple[str, ...]
+    env: dict[str, str] = {}
+    """Laid over the node's environment."""
+    directory: str = "/"
+    user: Account | None = None
+    umask: int | None = None
+    limits: dict[str, int | None] = {}
+    """By rlimit name. None is the hard limit."""
+    cgroup_limits: dict[str, str] = {}
+    """By cgroup file."""
+    log: LogCap = LogCap()
+    attached: bool = False
+    """It is the COMMAND of `run`, and shares the launcher's standard streams."""
+    type: ServiceType = "simple"
+    ready: Probe | None = None
+    live: Probe | None = None
+    ray: RaySpec | None = None
+    after: tuple[str, ...] = ()
+    essential: bool = False
+    required: bool = True
+    restart: RestartPolicy = "on-failure"
+    backoff: Backoff = Backoff()
+    stop: Stop = Stop()
+
+    @property
+    def drains(self) -> bool:
+        return bool(self.stop.drain) or self.ray is not None
+
+    def differences(self, other: "ServiceSpec") -> list[str]:
+        theirs = structs.asdict(other)
+        return [key for key, value in structs.asdict(self).items() if value != theirs[key]]
+
+
+POLICY = frozenset({"after", "essential", "required", "restart", "backoff", "stop"})
+"""The fields that can change under a running process."""
+
+
+class NodeSpec(Struct, frozen=True):
+    services: tuple[ServiceSpec, ...]
+    http: str = "127.0.0.1:0"
+    grpc: str = "127.0.0.1:0"
+    containment: Containment = "auto"
+
+
+class Invocation(Struct, frozen=True):
+    """What was typed, and where. A node keeps it, to read its config the same way again."""
+
+    name: str
+    config: str | None
+    cwd: str
+    env: dict[str, str]
+    ray_words: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    http: str | None = None
+    grpc: str | None = None
