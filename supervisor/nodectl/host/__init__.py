@@ -1,0 +1,5 @@
+"""The processes that own other processes: the launcher and its keepers.
+
+They outlive an install and are forked by the thousand. So this package uses the standard
+library alone, starts no thread, and imports nothing lazily.
+"""

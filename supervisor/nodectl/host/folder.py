@@ -1,0 +1,131 @@
+"""The layout of a node's state folder, and Unix sockets in it at any path length."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+
+from nodectl.host import procfs, records
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = os.path.basename(path)
+        self.lock = f"{path}/lock"
+        self.control = f"{path}/control.sock"
+        self.node = f"{path}/node.json"
+        self.unit = f"{path}/unit.json"
+        self.sessions = f"{path}/ray-sessions"
+        self.events = f"{path}/events.jsonl"
+        self.own_log = f"{path}/nodectl.log"
+        self.logs = f"{path}/logs"
+        self.runs = f"{path}/runs"
+
+    def keeper_socket(self, run: str) -> str:
+        return f"{self.runs}/{run}.sock"
+
+    def journal(self, run: str) -> str:
+        return f"{self.runs}/{run}.json"
+
+    def fifo(self, run: str) -> str:
+        return f"{self.runs}/{run}.fifo"
+
+    def known_runs(self) -> list[str]:
+        """Every run that has been launched and not yet forgotten."""
+        try:
+            names = [os.path.splitext(name) for name in os.listdir(self.runs)]
+        except FileNotFoundError:
+            return []
+        return sorted({run for run, suffix in names if suffix in (".sock", ".json")})
+
+    def forget(self, run: str) -> None:
+        for path in (self.fifo(run), self.keeper_socket(run), self.journal(run)):
+            records.remove(path)
+
+    def try_lock(self) -> int | None:
+        """Take the lock that a node's launcher and daemon hold for as long as either lives."""
+        fd = records.private(self.lock, os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        return fd
+
+    def is_locked(self) -> bool:
+        try:
+            with open(self.lock, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return False
+
+    def launcher(self) -> procfs.Identity | None:
+        """Who signed the lock, for reaching a launcher whose daemon does not answer."""
+        match procfs.read_file(self.lock).decode(errors="replace").split():
+            case [boot, pid, started] if boot == procfs.boot() and (pid + started).isdecimal():
+                return int(pid), int(started)
+        return None
+
+    def has_leftovers(self) -> bool:
+        """A node that was stopped cleanly leaves neither its state nor a run."""
+        return os.path.exists(self.node) or bool(self.known_runs())
+
+    def live_runs(self) -> list[str]:
+        return [run for run in self.known_runs() if is_listening(self.keeper_socket(run))]
+
+
+def sign_lock(fd: int) -> None:
+    pid, started = procfs.identify(os.getpid())
+    with contextlib.suppress(OSError):
+        os.pwrite(fd, f"{procfs.boot()} {pid} {started}".ljust(127).encode() + b"\n", 0)
+
+
+@contextlib.contextmanager
+def _short(path: str) -> Iterator[str]:
+    # A socket address holds 107 bytes, so reach the file through a descriptor of its folder.
+    parent, name = os.path.split(path)
+    fd = os.open(parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{name}"
+    finally:
+        os.close(fd)
+
+
+def listen(path: str) -> socket.socket:
+    records.remove(path)
+    with contextlib.ExitStack() as on_error, _short(path) as address:
+        listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address)
+        os.chmod(path, 0o600)
+        listener.listen(1024)
+        on_error.pop_all()
+    return listener
+
+
+def connect(path: str, timeout: float = 0) -> socket.socket | None:
+    """Connect, or return None if nobody listens there."""
+    with contextlib.ExitStack() as on_error:
+        connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        connection.settimeout(timeout)
+        try:
+            with _short(path) as address:
+                connection.connect(address)
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+            return None
+        on_error.pop_all()
+    return connection
+
+
+def is_listening(path: str) -> bool:
+    try:
+        connection = connect(path)
+    except BlockingIOError:  # Its queue is full.
+        return True
+    if connection:
+        connection.close()
+    return connection is not None

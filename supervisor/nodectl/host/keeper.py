@@ -1,0 +1,296 @@
+"""A keeper: the parent of one run's processes, and the witness of what happens to them.
+
+It starts the leader, moves output, reaps, signals when told to, and exits when the kernel says
+that it has no child left. It decides nothing. All that it sees goes into a journal, which it
+replays to every daemon that connects and leaves on disk when it ends.
+
+A keeper whose request has "remains" starts nothing: it stands in for one that was killed.
+"""
+
+import contextlib
+import math
+import os
+import select
+import signal
+import socket
+import time
+
+from nodectl.host import cgroups, linux, notify, procfs, records
+from nodectl.host.folder import Folder
+from nodectl.host.ladder import Ladder
+from nodectl.host.output import Log, Tail
+from nodectl.host.spawn import spawn
+from nodectl.host.trees import MARKER, Descendants, Remains
+from nodectl.host.wire import PROTOCOL, Channel, Message, Poller
+
+_REAP_BATCH = 256
+_RECENT_EXITS = 64
+_OUTPUT_NEWS_EVERY = 0.05
+_OOM_WINDOW = 2.0
+_MOST_FLUSHES = 4096
+
+
+class Keeper:
+    def __init__(self, folder: Folder, request: Message, listener: socket.socket) -> None:
+        self._folder = folder
+        self._request = request
+        self._run: str = request["run"]
+        self._listener = listener
+        self._channels: list[Channel] = []
+        self._entries: list[Message] = []
+        self._tree = self._choose_tree()
+        self._ladder = Ladder(self._tree, self._journal)
+        self._watched: dict[int, str] = {}
+        self._recent_exits: dict[int, Message] = {}
+        self._sink: Log | Tail = Log(**request["log"]) if request["log"] else Tail()
+        self._pipe: int | None = None
+        self._news_at, self._has_news, self._dropped = 0.0, False, 0
+        self._followed = False
+        self._exec_pipe: int | None = None
+        self._notices: notify.Listener | None = None
+        self._memory_events: int | None = None
+        self._oom_kills, self._oom_at = 0, -math.inf
+
+    def _choose_tree(self) -> Descendants:
+        request = self._request
+        if not (remains := request["remains"]):
+            return Descendants(request["cgroup"])
+        leader = tuple(remains["leader"]) if remains["leader"] else None
+        fifo = self._folder.fifo(self._run)
+        return Remains(request["cgroup"], leader, request["marker"], fifo, remains["reaper"])
+
+    def run(self) -> None:
+        linux.set_name("nodectl-keeper")
+        linux.become_subreaper()
+        signals = linux.signal_pipe(signal.SIGCHLD)
+        self._begin()
+        while True:
+            more_to_reap = self._reap()
+            if self._exec_pipe is None and self._tree.is_empty():
+                break
+            now = time.monotonic()
+            wake_at = now if more_to_reap else min(self._ladder.advance(now), self._tell_news(now))
+            self._poller(signals).wait(wake_at - time.monotonic())
+        self._end()
+
+    def _poller(self, signals: int) -> Poller:
+        poller = Poller()
+        poller.on(signals, lambda: os.read(signals, 4096))
+        poller.on(self._listener.fileno(), self._accept)
+        for channel in [channel for channel in self._channels if not channel.open]:
+            channel.connection.close()
+            self._channels.remove(channel)
+        for channel in self._channels:
+            poller.on_channel(channel, self._obey)
+        if self._pipe is not None:
+            poller.on(self._pipe, self._pump)
+        if self._exec_pipe is not None:
+            poller.on(self._exec_pipe, self._confirm_exec)
+        if self._notices:
+            poller.on(self._notices.socket.fileno(), self._take_notice)
+        if self._memory_events is not None:  # It is always readable; a change is POLLPRI.
+            poller.on(self._memory_events, self._count_oom_kills, select.POLLPRI)
+        return poller
+
+    # Beginning
+
+    def _begin(self) -> None:
+        request = self._request
+        self._journal(
+            {
+                "type": "began",
+                "protocol": PROTOCOL,
+                "boot": procfs.boot(),
+                "keeper": procfs.identify(os.getpid()),
+                "launcher": procfs.identify(os.getppid()),
+                "offset": self._sink.offset if isinstance(self._sink, Log) else 0,
+                **{key: request[key] for key in ("cgroup", "marker", "remains")},
+            }
+        )
+        if request["stop"]:
+            self._ladder.schedule(request["stop"])
+        try:
+            output = None if request["attached"] else self._open_pipe()
+            if not request["remains"]:
+                self._launch(output)
+            if output is not None:
+                os.close(output)
+        except OSError as error:
+            self._journal({"type": "refused", "error": f"cannot start a process: {error}"})
+        self._save()
+
+    def _open_pipe(self) -> int:
+        """Set up `_pipe`, and return the end that the run writes to."""
+        if isinstance(self._sink, Tail):
+            self._pipe, output = os.pipe()
+            os.set_blocking(self._pipe, False)
+            os.dup(output)  # Kept open, so that the pipe never reads as ended.
+        else:
+            # A FIFO that the run opens for reading too: if we are killed, the run gets no
+            # SIGPIPE, and what it wrote waits there for our successor.
+            path = self._folder.fifo(self._run)
+            self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            output = os.open(path, os.O_RDWR)
+        if user := self._request["user"]:
+            with contextlib.suppress(PermissionError):  # So that it can open /dev/stdout.
+                os.fchown(output, user["uid"], user["gid"])
+        return output
+
+    def _launch(self, output: int | None) -> None:
+        request = self._request
+        request["env"][MARKER] = request["marker"]
+        if request["notify"]:
+            self._notices = notify.Listener((request["user"] or {}).get("uid", os.geteuid()))
+            request["env"]["NOTIFY_SOCKET"] = self._notices.address
+        pid, self._exec_pipe = spawn(request, output)
+        self._ladder.leader = procfs.identify(pid)
+        self._entries[0]["leader"] = self._ladder.leader
+        self._watched[pid] = "leader"
+
+    def _confirm_exec(self) -> None:
+        if self._exec_pipe is None:
+            return
+        error = os.read(self._exec_pipe, 4096).decode(errors="replace")
+        os.close(self._exec_pipe)
+        self._exec_pipe = None
+        if error:
+            self._watched.clear()
+            self._journal({"type": "refused", "error": error})
+            return
+        self._journal({"type": "launched", "leader": self._ladder.leader})
+        if self._tree.cgroup:
+            with contextlib.suppress(OSError):
+                self._memory_events = os.open(f"{self._tree.cgroup}/memory.events", os.O_RDONLY)
+
+    # Witnessing
+
+    def _journal(self, entry: Message) -> None:
+        entry.setdefault("at", time.monotonic())
+        self._entries.append(entry)
+        for channel in self._channels:
+            channel.send(entry)
+
+    def _mention(self, message: Message) -> None:
+        for channel in self._channels:
+            if not channel.backlog:
+                channel.send(message)
+
+    def _save(self) -> bool:
+        return records.write(self._folder.journal(self._run), {"entries": self._entries})
+
+    def _accept(self) -> None:
+        channel = Channel(self._listener.accept()[0])
+        self._channels.append(channel)
+        for entry in self._entries:
+            channel.send(entry)
+        channel.send({"type": "replayed", "dropped": self._dropped})
+
+    def _obey(self, message: Message) -> None:
+        if message["type"] == "stop":
+            self._ladder.schedule(message)
+        elif message["type"] == "follow":
+            self._followed = self._has_news = True
+        elif message["type"] == "watch":
+            for pid, label in message["processes"]:
+                if pid in self._recent_exits:
+                    self._journal({**self._recent_exits.pop(pid), "label": label})
+                else:
+                    self._watched[pid] = label
+
+    def _reap(self) -> bool:
+        """Reap a bounded batch, so that a storm of exits starves nothing. Return if more wait."""
+        for _ in range(_REAP_BATCH):
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return False
+            self._note_exit(pid, os.waitstatus_to_exitcode(status))
+        return True
+
+    def _note_exit(self, pid: int, code: int) -> None:
+        if pid in self._watched:
+            self._confirm_exec()
+            self._flush()  # Whoever hears of the exit will want the last words.
+        self._count_oom_kills()
+        entry = {
+            "type": "exited",
+            "at": time.monotonic(),
+            "pid": pid,
+            "code": code if code >= 0 else None,
+            "signal": -code if code < 0 else None,
+            "ours": (pid, -code) in self._ladder.sent,
+            "oom": code != 0 and time.monotonic() - self._oom_at < _OOM_WINDOW,
+        }
+        if label := self._watched.pop(pid, None):
+            self._journal({**entry, "label": label})
+            return
+        self._recent_exits[pid] = entry
+        if len(self._recent_exits) > _RECENT_EXITS:
+            del self._recent_exits[next(iter(self._recent_exits))]
+
+    def _count_oom_kills(self) -> None:
+        if self._memory_events is not None:
+            count = cgroups.counter(os.pread(self._memory_events, 4096, 0), "oom_kill")
+            if count > self._oom_kills:
+                self._oom_kills, self._oom_at = count, time.monotonic()
+
+    def _take_notice(self) -> None:
+        lines = self._notices.receive() if self._notices else []
+        if b"READY=1" in lines and all(entry["type"] != "notified" for entry in self._entries):
+            self._journal({"type": "notified"})
+        if b"WATCHDOG=1" in lines:
+            self._mention({"type": "watchdog"})
+
+    # Output
+
+    def _pump(self) -> bool:
+        if self._pipe is None or not select.select([self._pipe], [], [], 0)[0]:
+            return False
+        with contextlib.suppress(BlockingIOError):
+            self._sink.take(self._pipe)
+        dropped = self._sink.dropped if isinstance(self._sink, Log) else 0
+        self._has_news |= self._followed or dropped > self._dropped
+        self._dropped = dropped
+        return True
+
+    def _flush(self, most: int = 4) -> None:
+        # Bounded, since the end of a run's leader is not the end of its writers.
+        for _ in range(most):
+            if not self._pump():
+                return
+
+    def _tell_news(self, now: float) -> float:
+        if self._has_news and now >= self._news_at:
+            self._mention({"type": "output", "dropped": self._dropped})
+            self._has_news, self._news_at = False, now + _OUTPUT_NEWS_EVERY
+        return self._news_at if self._has_news else math.inf
+
+    # Ending
+
+    def _end(self) -> None:
+        self._flush(_MOST_FLUSHES)
+        if self._tree.cgroup:
+            cgroups.remove(self._tree.cgroup)
+        kept = self._sink.kept if isinstance(self._sink, Tail) else b""
+        self._journal(
+            {
+                "type": "ended",
+                "last": next(reversed(self._recent_exits.values()), None),
+                "dropped": self._dropped,
+                "output": kept.decode(errors="replace"),
+            }
+        )
+        if self._save():
+            return
+        # The disk is full, so the journal must be handed over. A daemon that has read it to
+        # the end says so.
+        taken: list[Message] = []
+        while not any(message["type"] == "taken" for message in taken):
+            poller = Poller()
+            poller.on(self._listener.fileno(), self._accept)
+            for channel in self._channels:
+                if channel.open:
+                    poller.on_channel(channel, taken.append)
+            poller.wait(math.inf)

@@ -1,0 +1,349 @@
+"""The launcher: the one process of a node that has to stay alive.
+
+It forks keepers when the daemon asks, holds the listening sockets, and replaces a daemon that
+dies or falls silent. It is the main process under systemd and PID 1 in a container.
+
+It is started with a handover in its environment: see `Handover`.
+"""
+
+import contextlib
+import gc
+import json
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import NoReturn, TypedDict
+
+from nodectl.host import cgroups, linux, notify, procfs, records
+from nodectl.host.folder import Folder, listen, sign_lock
+from nodectl.host.keeper import Keeper
+from nodectl.host.wire import PROTOCOL, Channel, Message, Poller
+
+HANDOVER = "NODECTL_HANDOVER"
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+
+_PATIENCE = 10.0
+_PATIENCE_WHEN_NUDGED = 2.5
+_PATIENCE_AT_BOOT = 60.0
+_BOOT_ATTEMPTS = 3
+_KILL_AFTER = 1.0
+_GIVE_UP_AFTER = 9.0
+_REAP_BATCH = 256
+
+
+class Handover(TypedDict):
+    """What a launcher is given, and passes on to its daemons and to its successor."""
+
+    folder: str
+    fds: dict[str, int]
+    """lock, launch (a file of what to run), control, and perhaps http."""
+    cgroup: str | None
+    foreground: bool
+    sole_reaper: bool | None
+    """Whether every orphan that comes to us is one of our keepers'. None: not yet known."""
+    keepers: list[int]
+    fifos: dict[str, int]
+    asked: list[str]
+    """The stop signals so far, kept for a daemon that has not heard of them."""
+    upgraded: bool
+    stop: Message | None
+    """A stop request, if stopping what an earlier launcher left is all that this one is for."""
+
+
+def command(python: str, module: str, handover: Handover) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment that start a launcher or a daemon."""
+    for fd in handover["fds"].values():
+        os.set_inheritable(fd, True)
+    argv = [python, "-P", "-m", module, handover["folder"]]
+    return argv, {**os.environ, HANDOVER: json.dumps(handover)}
+
+
+class Launcher:
+    def __init__(self, handover: Handover) -> None:
+        self._handover = handover
+        self._folder = Folder(handover["folder"])
+        self._keepers = set(handover["keepers"])
+        self._daemon: int | None = None
+        self._channel: Channel | None = None
+        self._heard_at = 0.0
+        self._patience = _PATIENCE_AT_BOOT
+        self._served = handover["upgraded"]
+        self._failed_boots = 0
+        self._boot_at = 0.0
+        self._replaced: str | None = None
+        self._budget = _PATIENCE_AT_BOOT
+        self._kill_at = math.inf
+        self._verdict: Message | None = None
+        self._had_terminal = _has_terminal()
+
+    def run(self) -> NoReturn:
+        linux.set_name("nodectl-launch")
+        linux.become_subreaper()
+        linux.raise_file_limit()
+        signals = linux.signal_pipe(signal.SIGCHLD, *SIGNALS)
+        if self._handover["sole_reaper"] is None:
+            # PID 1 inherits the orphans of `kubectl exec`, and `exec nodectl` a shell's children.
+            self._handover["sole_reaper"] = os.getpid() != 1 and not self._reap()
+        gc.freeze()  # A collection in a keeper would copy the pages that it shares with us.
+        watchdog = notify.watchdog_period()
+        fed_at = -math.inf
+        while True:
+            self._reap()
+            now = time.monotonic()
+            wake_at = min(self._tend_daemon(now), self._back_up_stop(now))
+            if watchdog:
+                if now >= fed_at + watchdog / 4:
+                    notify.tell_systemd("WATCHDOG=1")
+                    fed_at = now
+                wake_at = min(wake_at, fed_at + watchdog / 4)
+            poller = Poller()
+            poller.on(signals, lambda: self._take_signals(os.read(signals, 4096)))
+            if self._channel and self._channel.open:
+                poller.on_channel(self._channel, self._obey)
+            # In short waits, so that time in which we were frozen too is not held against it.
+            poller.wait(min(wake_at - now, 2.0))
+            self._heard_at += max(time.monotonic() - now - 2.5, 0)
+
+    # The daemon
+
+    def _tend_daemon(self, now: float) -> float:
+        if self._daemon is None:
+            if self._verdict:
+                self._carry_out(self._verdict)
+            if now < self._boot_at:
+                return self._boot_at
+            self._start_daemon(now)
+        elif now >= self._heard_at + self._patience:
+            self._replaced = f"was silent for {now - self._heard_at:.0f}s"
+            os.kill(self._daemon, signal.SIGKILL)  # An unreaped child's PID is not reused.
+            self._heard_at = now
+        return self._heard_at + self._patience
+
+    def _start_daemon(self, now: float) -> None:
+        ours, theirs = socket.socketpair()
+        self._heard_at, self._patience = now, _PATIENCE_AT_BOOT
+        with theirs:
+            handover = self._handover.copy()
+            handover["fds"] = {**handover["fds"], "launcher": theirs.fileno()}
+            argv, env = command(sys.executable, "nodectl.daemon", handover)
+            try:
+                # Its own process group keeps a terminal's Ctrl-C for us alone.
+                self._daemon = os.posix_spawn(argv[0], argv, env, setpgroup=0, setsigmask=SIGNALS)
+            except OSError as error:
+                ours.close()
+                self._daemon_ended(f"could not be started: {error}")
+                return
+        self._channel = Channel(ours)
+        self._channel.send(
+            {
+                "type": "hello",
+                "protocol": PROTOCOL,
+                "signals": self._handover["asked"],
+                "kill_at": self._kill_at if self._kill_at < math.inf else None,
+                "replaced": self._replaced,
+            }
+        )
+        self._replaced = None
+
+    def _daemon_ended(self, how: str) -> None:
+        if self._channel:
+            # What it asked for is done first, so that its successor finds every keeper.
+            while self._channel.open:
+                for message in self._channel.receive():
+                    self._obey(message)
+            self._channel.connection.close()
+        self._daemon = self._channel = None
+        if self._verdict:
+            return
+        self._replaced = self._replaced or how
+        _complain(f"the daemon {self._replaced}")
+        booted = self._patience != _PATIENCE_AT_BOOT
+        self._failed_boots = 0 if booted else self._failed_boots + 1
+        self._boot_at = time.monotonic() + min(0.2 * self._failed_boots, 5.0)
+        if self._failed_boots >= _BOOT_ATTEMPTS and not (self._served or self._keepers):
+            self._verdict = {"type": "exit", "code": 1}
+
+    def _obey(self, message: Message) -> None:
+        self._heard_at = time.monotonic()
+        match message["type"]:
+            case "alive":
+                self._patience, self._served = _PATIENCE, True
+            case "spawn":
+                self._fork_keeper(message)
+            case "forget":
+                with contextlib.suppress(KeyError):
+                    os.close(self._handover["fifos"].pop(message["run"]))
+            case "notify":
+                notify.tell_systemd(message["text"])
+            case "budget":
+                self._budget = message["seconds"]
+            case "stopping":
+                self._kill_at = message["kill_at"]
+            case "exit" | "upgrade":
+                self._verdict = message
+
+    def _take_signals(self, numbers: bytes) -> None:
+        for number in numbers:
+            name = signal.Signals(number).name
+            if number == signal.SIGCHLD:
+                continue
+            if number == signal.SIGUSR1:  # From a `stop` that gets no answer.
+                if self._patience == _PATIENCE:
+                    self._patience = _PATIENCE_WHEN_NUDGED
+                continue
+            if number == signal.SIGHUP and self._had_terminal and not _has_terminal():
+                name = "a closed terminal"
+            if name != "SIGHUP":
+                self._handover["asked"] = [*self._handover["asked"], name][-8:]
+                if self._kill_at == math.inf:
+                    self._kill_at = time.monotonic() + self._budget + _PATIENCE
+            if self._channel:
+                self._channel.send({"type": "signal", "name": name})
+
+    # Keepers
+
+    def _fork_keeper(self, request: Message) -> None:
+        run, error = request["run"], None
+        try:
+            if request["log"]:
+                self._hold_fifo(run)
+            with listen(self._folder.keeper_socket(run)) as listener:
+                # Blocked until the keeper ignores them: our handlers would pass them on to us.
+                signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+                try:
+                    if (pid := os.fork()) == 0:
+                        self._become_keeper(request, listener)
+                finally:
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            self._keepers.add(pid)
+        except OSError as failure:
+            error = f"cannot start a keeper: {failure}"
+        if self._channel:
+            self._channel.send({"type": "spawned", "run": run, "error": error})
+
+    def _hold_fifo(self, run: str) -> None:
+        # A FIFO keeps its content only while it is open somewhere: here, if all the rest dies.
+        if run not in self._handover["fifos"]:
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(self._folder.fifo(run), 0o600)
+            self._handover["fifos"][run] = os.open(self._folder.fifo(run), os.O_RDWR)
+
+    def _become_keeper(self, request: Message, listener: socket.socket) -> NoReturn:
+        code = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            os.setpgid(0, 0)
+            for signum in (*SIGNALS, signal.SIGTTOU):
+                signal.signal(signum, signal.SIG_IGN)
+            if not request["attached"]:  # Or a reader of our output would wait for the keeper.
+                for fd in (0, 1):
+                    os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+            linux.close_all_but(listener.fileno())
+            Keeper(self._folder, request, listener).run()
+            code = 0
+        except BaseException:
+            _complain(f"the keeper of {request['run']} failed:\n{traceback.format_exc()}")
+        finally:
+            os._exit(code)
+
+    def _reap(self) -> bool:
+        """Reap a bounded batch, and return whether any child is left."""
+        for _ in range(_REAP_BATCH):
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self._keepers.discard(pid)
+            if pid == self._daemon:
+                code = os.waitstatus_to_exitcode(status)
+                self._daemon_ended(
+                    f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+                )
+        os.kill(os.getpid(), signal.SIGCHLD)  # Come back for the rest.
+        return True
+
+    # The end
+
+    def _back_up_stop(self, now: float) -> float:
+        """Keep a stop's deadline even if keepers and daemon are stuck, as on a hung disk."""
+        if now < self._kill_at + _KILL_AFTER:
+            return self._kill_at + _KILL_AFTER
+        self._kill_services()
+        if now >= self._kill_at + _GIVE_UP_AFTER and self._patience != _PATIENCE_AT_BOOT:
+            self._give_up()
+        if now >= self._kill_at + _PATIENCE_AT_BOOT or self._failed_boots >= _BOOT_ATTEMPTS:
+            self._give_up()
+        return now + 0.2
+
+    def _give_up(self) -> NoReturn:
+        _complain("the daemon did not finish the stop in time")
+        if self._daemon:
+            os.kill(self._daemon, signal.SIGKILL)
+        self._exit(4)
+
+    def _kill_services(self) -> None:
+        children = procfs.by_parent(procfs.scan())
+        for root in [os.getpid()] if self._handover["sole_reaper"] else self._keepers:
+            for process in procfs.below(root, children):
+                if process.pid not in self._keepers and process.pid != self._daemon:
+                    procfs.send_signal(process.identity, signal.SIGKILL)
+
+    def _carry_out(self, verdict: Message) -> None:
+        if verdict["type"] == "exit":
+            self._exit(verdict["code"])
+        self._verdict = None
+        self._handover["keepers"] = list(self._keepers)
+        self._handover["upgraded"] = True
+        argv, env = command(verdict["python"], "nodectl.host.launcher", self._handover)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait for our successor.
+        for fd in self._handover["fifos"].values():
+            os.set_inheritable(fd, True)
+        try:
+            os.execve(argv[0], argv, env)
+        except OSError as error:
+            _complain(f"cannot upgrade: {error}")
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    def _exit(self, code: int) -> NoReturn:
+        deadline = time.monotonic() + 0.5
+        while self._reap() and self._keepers and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self._handover["cgroup"]:
+            cgroups.remove_node(self._handover["cgroup"])
+        records.remove(self._folder.control)
+        os._exit(code)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        if select.select([], [2], [], 0)[1]:  # A stalled reader must not stall us.
+            os.write(2, f"nodectl: {text}\n".encode(errors="replace")[: select.PIPE_BUF])
+
+
+def main() -> NoReturn:
+    handover: Handover = json.loads(os.environ.pop(HANDOVER))
+    linux.close_all_but(*handover["fds"].values(), *handover["fifos"].values())
+    for fd in handover["fifos"].values():
+        os.set_inheritable(fd, False)
+    sign_lock(handover["fds"]["lock"])
+    os.chdir("/")
+    Launcher(handover).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""System calls that Python does not wrap, or not in every build."""
+
+import ctypes
+import os
+import resource
+import signal
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def become_subreaper() -> None:
+    """Make every orphan below this process its child."""
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0))
+
+
+def set_name(name: str) -> None:
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def pidfd_send_signal(pidfd: int, signum: int) -> None:
+    _checked(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
+
+
+def close_all_but(*keep: int) -> None:
+    """Close every descriptor above standard error, except those in `keep`."""
+    # Not closerange() up to the limit: without close_range(2) that is a billion calls in Docker.
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd not in keep:
+            os.closerange(fd, fd + 1)
+
+
+def raise_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def reset_signals() -> None:
+    """Undo what exec would keep: ignored signals and the mask."""
+    signal.set_wakeup_fd(-1)
+    for signum in _CATCHABLE:
+        signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+_CATCHABLE = tuple(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+
+
+def signal_pipe(*signums: int) -> int:
+    """Return a descriptor from which each of these signals is read as one byte."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    for signum in signums:
+        signal.signal(signum, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signums)
+    return read_end

@@ -1,0 +1,155 @@
+"""What /proc says about processes, and how to signal one without hitting its successor."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nodectl.host import linux
+
+Identity = tuple[int, int]
+"""A PID and its start time in clock ticks. Within one boot, that names one process for good."""
+
+LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_MOST_RELISTINGS = 20
+
+
+class Process(NamedTuple):
+    pid: int
+    started: int
+    ppid: int
+    pgid: int
+    session: int
+    state: str
+    threads: int
+    name: str
+
+    @property
+    def identity(self) -> Identity:
+        return self.pid, self.started
+
+    @property
+    def alive(self) -> bool:
+        # A process whose main thread has exited shows as a zombie while other threads run.
+        return self.state not in "ZX" or self.threads > 1
+
+
+def read_file(path: str) -> bytes:
+    """The content of a file in /proc or /sys, or nothing if its subject is gone or hidden."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def read(pid: int) -> Process | None:
+    head, _, tail = read_file(f"/proc/{pid}/stat").rpartition(b")")
+    if not head:
+        return None
+    fields = tail.split()
+    return Process(
+        pid=pid,
+        started=int(fields[19]),
+        ppid=int(fields[1]),
+        pgid=int(fields[2]),
+        session=int(fields[3]),
+        state=fields[0].decode(),
+        threads=int(fields[17]),
+        name=head.partition(b"(")[2].decode(errors="replace"),
+    )
+
+
+def identify(pid: int) -> Identity:
+    process = read(pid)
+    return process.identity if process else (pid, 0)
+
+
+def find(identity: Sequence[int]) -> Process | None:
+    """The live process with this identity."""
+    process = read(identity[0])
+    return process if process and process.started == identity[1] and process.alive else None
+
+
+def argv(process: Process) -> list[str]:
+    # Reading it takes the process's memory lock, which one in disk sleep may hold for ever.
+    raw = b"" if process.state == "D" else read_file(f"/proc/{process.pid}/cmdline")
+    raw = raw.rstrip(b"\0")
+    return raw.decode(errors="replace").split("\0") if raw else [f"[{process.name}]"]
+
+
+def boot() -> str:
+    """Names the span in which an identity holds: this boot, and this PID namespace."""
+    boot_id = read_file("/proc/sys/kernel/random/boot_id").decode().strip()
+    return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def scan() -> list[Process]:
+    """Every process, zombies included, the most recently seen last."""
+    seen: dict[str, Process | None] = {}
+    # A process that forks and exits between the listing and the read would be missed.
+    for _ in range(_MOST_RELISTINGS):
+        fresh = [name for name in os.listdir("/proc") if name.isdigit() and name not in seen]
+        if not fresh:
+            break
+        seen.update((name, read(int(name))) for name in fresh)
+    return [process for process in seen.values() if process]
+
+
+def by_parent(processes: Iterable[Process]) -> dict[int, list[Process]]:
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.ppid, []).append(process)
+    return children
+
+
+def below(root: int, children: dict[int, list[Process]]) -> list[Process]:
+    """The descendants of `root` in a table from `by_parent`, each before its own."""
+    found = []
+    pending = children.get(root, [])[::-1]
+    while pending:
+        process = pending.pop()
+        found.append(process)
+        pending += children.get(process.pid, [])[::-1]
+    return found
+
+
+def descendants(root: int) -> list[Process]:
+    if not LISTS_CHILDREN:
+        return below(root, by_parent(scan()))
+    found = _children(root)
+    for process in found:  # Grows as it is walked.
+        found += _children(process.pid)
+    return found
+
+
+def _children(parent: int) -> list[Process]:
+    pids = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{parent}/task"):
+            pids += read_file(f"/proc/{parent}/task/{thread}/children").split()
+    return [child for pid in pids if (child := read(int(pid))) and child.ppid == parent]
+
+
+def send_signal(identity: Sequence[int], signum: int) -> bool:
+    """Signal the process with this identity, and no other. Return whether it was sent."""
+    try:
+        pidfd = linux.pidfd_open(identity[0])
+    except ProcessLookupError:
+        return False
+    except OSError:  # Before Linux 5.3, or under a seccomp filter.
+        pidfd = None
+    try:
+        # Checked after the open, so the descriptor cannot name a successor.
+        if not find(identity):
+            return False
+        if pidfd is None:
+            os.kill(identity[0], signum)
+        else:
+            linux.pidfd_send_signal(pidfd, signum)
+    except (ProcessLookupError, PermissionError):
+        return False
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True

@@ -1,0 +1,84 @@
+"""Which processes belong to a run: by descent, or by evidence once its keeper is dead."""
+
+import contextlib
+import os
+
+from nodectl.host import cgroups, procfs
+from nodectl.host.procfs import Identity, Process
+
+MARKER = "NODECTL_RUN"
+
+
+class Descendants:
+    """Whatever is below this process, which is a subreaper."""
+
+    def __init__(self, cgroup: str | None) -> None:
+        self.cgroup = cgroup
+
+    def members(self) -> list[Process]:
+        found: list[Process] = []
+        if self.cgroup and not procfs.LISTS_CHILDREN:  # Spares a scan of every process.
+            found = _in_cgroup(self.cgroup)
+        return found or [process for process in procfs.descendants(os.getpid()) if process.alive]
+
+    def is_empty(self) -> bool:
+        """The kernel's word: every orphan would be our child, and there is no child."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return True
+        return False
+
+
+class Remains(Descendants):
+    """What a killed keeper left, as far as it can be proved to be the run's.
+
+    A process is the run's if it is in the run's cgroup, is the recorded leader, carries the
+    run's marker, writes to the run's FIFO, or was orphaned onto `reaper`. So is whatever
+    descends from such a process or shares its session, since a leader starts its own.
+    """
+
+    def __init__(
+        self,
+        cgroup: str | None,
+        leader: Identity | None,
+        marker: str,
+        fifo: str,
+        reaper: int | None,
+    ) -> None:
+        super().__init__(cgroup)
+        self._known = {leader} if leader else set()
+        self._marker = f"{MARKER}={marker}".encode()
+        self._fifo = os.path.realpath(fifo)
+        self._reaper = reaper
+
+    def members(self) -> list[Process]:
+        ours = os.getsid(0)
+        table = [process for process in procfs.scan() if process.session != ours]
+        in_cgroup = {process.identity for process in _in_cgroup(self.cgroup)}
+        proved = [p for p in table if p.identity in in_cgroup or self._is_proved(p)]
+        sessions = {process.session for process in proved}
+        found = {process.pid: process for process in table if process.session in sessions}
+        children = procfs.by_parent(table)
+        for pid in list(found):
+            found.update((process.pid, process) for process in procfs.below(pid, children))
+        self._known.update(process.identity for process in found.values())
+        return [process for process in found.values() if process.alive]
+
+    def is_empty(self) -> bool:
+        return not self.members()
+
+    def _is_proved(self, process: Process) -> bool:
+        if process.identity in self._known or process.ppid == self._reaper:
+            return True
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{process.pid}/fd/1") == self._fifo:
+                return True
+        if process.state == "D":  # See procfs.argv.
+            return False
+        return self._marker in procfs.read_file(f"/proc/{process.pid}/environ").split(b"\0")
+
+
+def _in_cgroup(cgroup: str | None) -> list[Process]:
+    processes = map(procfs.read, cgroups.pids(cgroup) if cgroup else ())
+    return [process for process in processes if process and process.alive]
