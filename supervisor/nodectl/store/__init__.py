@@ -1,0 +1,1 @@
+"""What a node keeps in its state folder: what it runs, what happened, and what was written."""
