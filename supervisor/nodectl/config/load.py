@@ -1,0 +1,152 @@
+"""A whole node's config."""
+
+import graphlib
+import os
+import tomllib
+from typing import Any, get_args
+
+from nodectl.config import ray, services, table
+from nodectl.config.table import ConfigError, Table
+from nodectl.config.variables import Scope
+from nodectl.core import order, text, units
+from nodectl.core.spec import Containment, Invocation, LogCap, NodeSpec, ServiceSpec
+
+MOST_INSTANCES = 2000
+COMMAND = "command"
+"""The name of the service that `run -- COMMAND` adds."""
+
+
+def load(invocation: Invocation) -> NodeSpec:
+    """Raises `ConfigError` with every fault."""
+    faults: list[str] = []
+    spec = read(Table(_parse(invocation.config), invocation.config or "", "", faults), invocation)
+    if faults:
+        raise ConfigError(faults)
+    return spec
+
+
+def _parse(path: str | None) -> dict[str, Any]:
+    try:
+        return tomllib.loads(table.read_text(path)) if path else {}
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError([f"{path}: is not valid TOML: {error}"]) from None
+    except RecursionError:
+        raise ConfigError([f"{path}: is nested too deeply"]) from None
+    except ValueError as error:
+        raise ConfigError([f"{path}: {error}"]) from None
+
+
+def read(root: Table, invocation: Invocation) -> NodeSpec:
+    node = root.table("node")
+    scope = _scope(invocation)
+    log = services.read_log(node.table("log"), scope, LogCap())
+    found = _read_ray(root, invocation, log) + _read_services(root, invocation, log)
+    _check_together(root, found, invocation)
+    specs = [spec for spec, _ in found]
+    if invocation.command:
+        specs.append(_command(root, specs, invocation))
+
+    def setting(key: str, parse: Any, default: str, override: str | None, origin: str) -> Any:
+        configured = node.get(key, scope.expanded(parse), default)
+        try:
+            return parse(override) if override else configured
+        except ValueError as error:
+            raise ConfigError([f"{origin}: {error}"]) from None
+
+    default, variable = NodeSpec(()), "NODECTL_CONTAINMENT"
+    containments = table.choice(get_args(Containment))
+    spec = NodeSpec(
+        services=tuple(specs),
+        http=setting("http", _endpoint, default.http, invocation.http, "--http"),
+        grpc=setting("grpc", _endpoint, default.grpc, invocation.grpc, "--grpc"),
+        containment=setting(
+            "containment", containments, "auto", invocation.env.get(variable), variable
+        ),
+    )
+    root.close()
+    return spec
+
+
+def _endpoint(value: object) -> str:
+    return units.join_address(*units.address(value))
+
+
+def _scope(invocation: Invocation, **defined: str) -> Scope:
+    folder = os.path.dirname(invocation.config) if invocation.config else invocation.cwd
+    scope = Scope(invocation.env, folder)
+    scope.defined |= defined
+    return scope
+
+
+def _read_ray(root: Table, invocation: Invocation, log: LogCap) -> list[tuple[ServiceSpec, Table]]:
+    source = root.table("ray")
+    if "ray" not in root.data and invocation.config and not invocation.ray_words:
+        return []
+    spec = ray.read_ray(source, _scope(invocation), log, invocation)
+    if spec.ray and spec.ray.private and invocation.config and "ray" not in root.data:
+        word = invocation.ray_words[0].partition("=")[0]
+        root.fault("", f"has no [ray], and {word} is not nodectl's (for Ray, add --head)")
+    return [(spec, source)]
+
+
+def _read_services(
+    root: Table, invocation: Invocation, log: LogCap
+) -> list[tuple[ServiceSpec, Table]]:
+    every = root.table("services")
+    found: list[tuple[ServiceSpec, Table]] = []
+    for group in every.data:
+        source = every.table(group)
+        try:
+            if units.name(group) == ray.NAME:
+                raise ValueError('the name "ray" belongs to [ray]')
+        except ValueError as error:
+            every.fault("", str(error))
+        if not isinstance(every.data[group], dict):
+            continue
+        replicas = source.get("replicas", _scope(invocation).expanded(table.whole(1)))
+        if len(found) + (replicas or 1) > MOST_INSTANCES:
+            where = f"{invocation.config}: services.{group}"
+            raise ConfigError([f"{where}: a node runs at most {MOST_INSTANCES:,} instances"])
+        for replica in range(replicas or 1):
+            name = f"{group}.{replica}" if replicas else group
+            scope = _scope(invocation, NODECTL_SERVICE=name, NODECTL_REPLICA=str(replica))
+            found.append((services.read_service(source, name, group, scope, log), source))
+    return found
+
+
+def _check_together(
+    root: Table, found: list[tuple[ServiceSpec, Table]], invocation: Invocation
+) -> None:
+    after = order.graph(spec for spec, _ in found)
+    for spec, source in found:
+        for earlier in spec.after:
+            if earlier not in after:
+                source.fault("after", text.no_such_service(earlier, after))
+        # What an earlier service may yet create, or the node can do without, is left to its launch.
+        certain = spec.command and spec.required and not spec.after
+        if certain and (fault := services.missing(spec, invocation.env)):
+            source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
+    try:
+        order.stages(after)
+    except graphlib.CycleError as error:
+        root.fault("services", f'"after" forms a cycle: {" after ".join(error.args[1][::-1])}')
+    if not (root.data.get("services") or found or invocation.command):
+        root.fault("", "has nothing to run (add [ray] or [services.NAME])")
+
+
+def _command(root: Table, others: list[ServiceSpec], invocation: Invocation) -> ServiceSpec:
+    spec = ServiceSpec(
+        name=COMMAND,
+        group=COMMAND,
+        command=invocation.command,
+        directory=invocation.cwd,
+        attached=True,
+        after=tuple(dict.fromkeys(other.group for other in others if other.required)),
+        essential=True,
+        restart="never",
+    )
+    if any(other.group == COMMAND for other in others):
+        root.fault("services", f'the name "{COMMAND}" is taken by the COMMAND of `run`')
+    if "/" not in spec.command[0] and (fault := services.missing(spec, invocation.env)):
+        raise ConfigError([fault[1]])
+    return spec

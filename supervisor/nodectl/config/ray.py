@@ -1,0 +1,115 @@
+"""The `[ray]` table, overridden by the words of `ray start` on the command line."""
+
+import json
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from nodectl.config import flags, services, table
+from nodectl.config.table import Table
+from nodectl.config.variables import Scope
+from nodectl.core import units
+from nodectl.core.spec import Invocation, LogCap, RaySpec, ServiceSpec
+
+NAME = "ray"
+_GCS_PORT = 6379
+_NOT_INSTALLED = (
+    "Ray is not installed: there is no `ray` beside nodectl or on PATH."
+    f" Get it with `{sys.executable} -m pip install 'ray[default]'`,"
+    " or name one with `executable` in [ray]"
+)
+
+
+def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -> ServiceSpec:
+    spec = services.read_shared(source, NAME, NAME, scope, log)
+    typed = invocation.ray_words
+    words = _configured_words(source, scope, overridden=_has_role(typed))
+    words = flags.merge(flags.without(words, *(_ROLES if _has_role(typed) else ())), typed)
+    if flags.value(words, "--block") is not None:
+        spec = replace(spec, essential=True, required=True, restart="never")
+    words = flags.without(words, "--block")
+    default = RaySpec(())
+    ray = RaySpec(
+        args=words,
+        address=_head_to_join(source, words),
+        private=not _has_role(words),
+        watch=services.read_timing(source.table("live"), scope, default.watch),
+        retention=source.get("retention", scope.expanded(units.duration)),
+    )
+    if ray.private and source.data.get("head") is False:
+        source.fault("head", 'is false, so an "address" to join is needed')
+    executable = source.get("executable", scope.command) or _find_ray(spec, invocation)
+    if not executable and "executable" not in source.data:
+        source.fault("", _NOT_INSTALLED)
+    return replace(
+        spec,
+        command=executable,
+        # Typed words may hold relative paths, which mean what they would to `ray start`.
+        directory=invocation.cwd if typed and "directory" not in source.data else spec.directory,
+        type="forking",
+        ray=ray,
+        stop=services.read_stop_times(source.table("stop"), scope),
+    )
+
+
+_ROLES = ("--head", "--address")
+
+
+def _has_role(words: Sequence[str]) -> bool:
+    return any(flags.value(words, role) is not None for role in _ROLES)
+
+
+def _configured_words(source: Table, scope: Scope, overridden: bool) -> tuple[str, ...]:
+    words = []
+    if source.get("head", scope.expanded(table.boolean)):
+        words.append("--head")
+    # An address that is overridden may name a variable that is not set.
+    if address := source.get("address", table.string if overridden else scope.expanded(_address)):
+        words.append(f"--address={address}")
+    if resources := source.get("resources", lambda value: _resources(value, scope)):
+        words.append(f"--resources={json.dumps(resources)}")
+    return flags.merge(words, source.get("args", scope.words, ()))
+
+
+def _head_to_join(source: Table, words: Sequence[str]) -> str | None:
+    address = flags.value(words, "--address")
+    if address is None:
+        return None
+    if flags.value(words, "--head") is not None:
+        source.fault("", "a node is either the head or joins an address, not both")
+    try:
+        return _address(address)
+    except ValueError as error:
+        source.fault("address", str(error))
+        return None
+
+
+def _address(value: object) -> str:
+    text = table.string(value).strip()
+    if "://" in text or text in ("", "auto"):
+        raise ValueError(f'"{text}" is not the address of a head (write "HOST:{_GCS_PORT}")')
+    host, port = units.address(text if ":" in text else f"{text}:{_GCS_PORT}", default_host="")
+    if not host:
+        raise ValueError(f'"{text}" names no host')
+    return units.join_address(host, port)
+
+
+def _resources(value: object, scope: Scope) -> dict[str, float]:
+    amounts = {}
+    for name, amount in table.mapping(value).items():
+        text = scope.expand(table.scalar(amount))
+        if not text.replace(".", "", 1).isdigit():
+            raise ValueError(f'the amount of "{name}" must be a number from 0 up')
+        amounts[name] = float(text) if "." in text else int(text)
+    return amounts
+
+
+def _find_ray(spec: ServiceSpec, invocation: Invocation) -> tuple[str, ...]:
+    path = spec.env.get("PATH", invocation.env.get("PATH", os.defpath))
+    beside = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
+    found = shutil.which("ray", path=":".join([*beside, path]))
+    return (os.path.abspath(found),) if found else ()

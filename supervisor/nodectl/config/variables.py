@@ -1,0 +1,124 @@
+"""`${NAME}`, `${NAME:-default}`, `$$` and `~`, and the files that define variables."""
+
+import io
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from nodectl.config import table
+
+T = TypeVar("T")
+
+_REFERENCE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
+_BODY = re.compile(r"([A-Za-z_][\w.]*)(?::-(.*))?", re.DOTALL)
+_LONGEST_VALUE = 1 << 17  # The kernel's limit for one argument or variable.
+
+
+class Scope:
+    """The variables and the folder against which a table's values are read."""
+
+    def __init__(self, variables: Mapping[str, str], folder: str) -> None:
+        self._inherited = variables
+        self._pending: dict[str, str] = {}
+        self.defined: dict[str, str] = {}
+        self.folder = folder
+
+    def declare(self, templates: Mapping[str, str]) -> None:
+        """Announce variables, so that they may refer to each other in any order."""
+        self._pending.update(templates)
+
+    def lookup(self, name: str) -> str | None:
+        if name in self._pending:
+            # Taken out first, so that PATH = "bin:${PATH}" finds the earlier value.
+            template = self._pending.pop(name)
+            try:
+                self.defined[name] = self.expand(template)
+            except RecursionError:
+                raise ValueError("variables are nested too deeply") from None
+        return self.defined.get(name, self._inherited.get(name))
+
+    def expand(self, template: str) -> str:
+        expanded = _REFERENCE.sub(self._substitute, template)
+        if len(expanded) >= _LONGEST_VALUE:
+            raise ValueError("is longer than the 128 KiB that Linux allows")
+        return expanded
+
+    def _substitute(self, reference: re.Match[str]) -> str:
+        if reference[0] == "$$":
+            return "$"
+        body = _BODY.fullmatch(reference[1])
+        if not body or not reference[2] or "${" in reference[1]:
+            raise ValueError(f"{reference[0]} is neither ${{NAME}} nor ${{NAME:-default}}")
+        name, default = body.groups()
+        value = self.lookup(name)
+        if default is not None:
+            return value or default
+        if value is None:
+            raise ValueError(f"${{{name}}} is not set (set it, or write ${{{name}:-default}})")
+        return value
+
+    def expanded(self, parse: Callable[[Any], T]) -> Callable[[Any], T]:
+        return lambda value: parse(self.expand(value) if isinstance(value, str) else value)
+
+    def word(self, template: str) -> str:
+        if template == "~" or template.startswith("~/"):
+            return (self.lookup("HOME") or os.path.expanduser("~")) + self.expand(template[1:])
+        return self.expand(template)
+
+    def path(self, value: object) -> str:
+        expanded = os.path.expanduser(self.word(table.string(value)))
+        return os.path.normpath(os.path.join(self.folder, expanded))
+
+    def words(self, value: object) -> tuple[str, ...]:
+        """A list, or a string split as a shell would. What is substituted stays one word."""
+        if not isinstance(value, str):
+            return tuple(map(self.word, table.strings(value)))
+        # References are hidden from the split, since a default may hold spaces.
+        hidden = [reference[0] for reference in _REFERENCE.finditer(table.string(value))][::-1]
+        try:
+            words = shlex.split(_REFERENCE.sub("\0", value))
+        except ValueError as error:
+            raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+        return tuple(self.word(re.sub("\0", lambda _: hidden.pop(), word)) for word in words)
+
+    def command(self, value: object) -> tuple[str, ...]:
+        words = self.words(value)
+        if not words or not words[0]:
+            raise ValueError("is empty")
+        if isinstance(value, str) and (found := _shell_syntax(value)):
+            raise ValueError(f'"{found}" needs a shell (set shell = true, or write a list)')
+        # Joined and not resolved: a virtual environment's python is a link that must stay one.
+        program = os.path.join(self.folder, words[0].removeprefix("./"))
+        return (program if "/" in words[0] else words[0], *words[1:])
+
+    def load_all(self, value: object) -> None:
+        """Define the variables of one env file, or of a list of them."""
+        for path in table.strings(value):
+            self._load(self.path(path))
+
+    def _load(self, path: str) -> None:
+        from dotenv.parser import parse_stream  # Most configs have no env file.
+
+        try:
+            for binding in parse_stream(io.StringIO(table.read_text(path))):
+                source = binding.original.string
+                line = binding.original.line + source[: -len(source.lstrip())].count("\n")
+                if binding.error or (binding.key and binding.value is None):
+                    raise ValueError(f"line {line} is not NAME=VALUE")
+                if binding.key and binding.value is not None:
+                    value = table.string(binding.value)
+                    literal = source.partition("=")[2].lstrip().startswith("'")
+                    # As in a shell, but "$$" stays: passwords hold it more often than escapes do.
+                    self.defined[binding.key] = (
+                        value if literal else self.expand(value.replace("$$", "$$$$"))
+                    )
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+def _shell_syntax(command: str) -> str | None:
+    unquoted = re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "_", command)
+    found = re.search(r"(?<!\S)(&&|\|\|?|&|;|[12]?>>?|<|2>&1)(?!\S)", unquoted)
+    return found[1] if found else None
