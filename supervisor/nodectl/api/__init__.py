@@ -1,0 +1,1 @@
+"""What a node serves: HTTP on TCP and on its control socket, gRPC health, and metrics."""

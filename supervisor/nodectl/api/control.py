@@ -1,0 +1,197 @@
+"""`/v1`, the control API. It is served on the Unix socket alone."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from nodectl.api.http import LARGEST_REQUEST
+from nodectl.core import text
+from nodectl.core.order import StopRequest
+from nodectl.core.service import Service
+from nodectl.engine.operations import Operations, Result, UsageError
+from nodectl.host import wire
+from nodectl.store import history
+
+Seconds = Annotated[float, Meta(ge=0, le=3650 * 86400)]
+Words = Annotated[str, Meta(max_length=1000)]
+
+_PROGRESS_EVERY = 0.2
+_MOST_PENDING = 20
+
+
+class _Body(Struct, forbid_unknown_fields=True):
+    by: Words = "an API client"
+
+
+class _Waiting(_Body):
+    wait: bool = True
+    timeout: Seconds = 120.0
+
+    @property
+    def patience(self) -> float | None:
+        return self.timeout if self.wait else None
+
+
+class _Start(_Waiting):
+    services: list[str] = []
+
+
+class _Reload(_Waiting):
+    dry_run: bool = False
+
+
+class _Stop(_Start):
+    grace_period: Seconds | None = None
+    force: bool = False
+    drain: bool = True
+    reason: Words = ""
+
+    @property
+    def request(self) -> StopRequest:
+        grace = 0.0 if self.force else self.grace_period
+        return StopRequest(self.by, text.printable(self.reason), grace, self.drain)
+
+
+class _Restart(_Stop):
+    rolling: bool = False
+
+
+class _Upgrade(_Body):
+    python: str = ""
+
+
+B = TypeVar("B", bound=_Body)
+
+
+def reply(body: object, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+async def _read(request: Request, kind: type[B]) -> B:
+    data = b""
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > LARGEST_REQUEST:
+            raise HTTPException(413, "the request is larger than 64 KiB")
+    try:
+        body = msgspec.json.decode(data or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HTTPException(400, f"bad request: {error}") from None
+    body.by = text.printable(body.by)
+    return body
+
+
+class Control:
+    def __init__(self, operations: Operations, nodes: Callable[[], Awaitable[Result]]) -> None:
+        self._operations = operations
+        self._views = operations.views
+        self._engine = operations.engine
+        self._nodes = nodes
+
+    def routes(self) -> list[Route]:
+        looks = (self.status, self.processes, self.nodes)
+        acts = (self.start, self.stop, self.restart, self.reload, self.upgrade)
+        return [Route(f"/v1/{look.__name__}", look) for look in looks] + [
+            Route(f"/v1/{act.__name__}", act, methods=["POST"]) for act in acts
+        ]
+
+    async def status(self, request: Request) -> Response:
+        return reply(self._views.status())
+
+    async def processes(self, request: Request) -> Response:
+        return reply(await self._views.processes(own=request.query_params.get("all") == "true"))
+
+    async def nodes(self, request: Request) -> Response:
+        result = await self._nodes()
+        return reply(result, 503 if "error" in result else 200)
+
+    async def start(self, request: Request) -> Response:
+        body = await _read(request, _Start)
+        names = self._resolve(body.services)
+        return self._stream(self._operations.start(names, body.by, body.patience), names)
+
+    async def stop(self, request: Request) -> Response:
+        body = await _read(request, _Stop)
+        if names := self._resolve(body.services):
+            return self._stream(self._operations.stop(names, body.request, body.wait), names, True)
+        return self._stream(self._operations.shut_down(body.request, body.wait), names, True)
+
+    async def restart(self, request: Request) -> Response:
+        body = await _read(request, _Restart)
+        names = self._resolve(body.services)
+        if body.rolling and not body.wait:
+            raise HTTPException(400, "a rolling restart has to wait for each replica")
+        work = self._operations.restart(names, body.request, body.rolling, body.patience)
+        return self._stream(work, names)
+
+    async def reload(self, request: Request) -> Response:
+        body = await _read(request, _Reload)
+        return self._stream(self._operations.reload(body.by, body.dry_run, body.patience), [])
+
+    async def upgrade(self, request: Request) -> Response:
+        body = await _read(request, _Upgrade)
+        if not os.path.isabs(body.python):
+            raise HTTPException(400, '"python" must be the full path of an interpreter')
+        return self._stream(self._operations.upgrade(body.python, body.by), [])
+
+    def _resolve(self, words: list[str]) -> list[str]:
+        try:
+            return self._operations.resolve(words)
+        except UsageError as error:
+            raise HTTPException(404, str(error)) from None
+
+    def _stream(
+        self, work: Coroutine[None, None, Result], names: list[str], stopping: bool = False
+    ) -> Response:
+        """Run an operation to its end, whatever the client does, and tell of it line by line."""
+        events: list[history.Event] = []
+
+        async def operate() -> Result:
+            with self._engine.listening(events.append):
+                try:
+                    return await work
+                except UsageError as error:
+                    return {"code": 2, "message": str(error)}
+
+        task = self._engine.spawn(operate())
+        chosen = set(names)
+
+        def is_pending(service: Service) -> bool:
+            if chosen and service.spec.name not in chosen:
+                return False
+            return (
+                service.live
+                if stopping
+                else bool(service.order or (service.wanted and not service.ready))
+            )
+
+        async def lines() -> AsyncIterator[bytes]:
+            launcher = self._engine.keepers.launcher_identity
+            yield wire.encode({"type": "accepted", "launcher": launcher, "time": time.time()})
+            while not task.done():
+                await asyncio.wait([task], timeout=_PROGRESS_EVERY)
+                told: list[dict[str, Any]] = [
+                    {"type": "event", "event": event}
+                    for event in events
+                    if not chosen or event["service"] in chosen
+                ]
+                events.clear()
+                if not task.done():
+                    pending = list(filter(is_pending, self._engine.node.services.values()))
+                    shown = [self._views.service(service) for service in pending[:_MOST_PENDING]]
+                    told.append({"type": "progress", "count": len(pending), "services": shown})
+                yield b"".join(map(wire.encode, told))
+            yield b"".join(wire.encode({"type": "event", "event": event}) for event in events)
+            yield wire.encode({"type": "result", **task.result()})
+
+        return StreamingResponse(lines(), media_type="application/x-ndjson")

@@ -1,0 +1,96 @@
+"""Serves an application on a socket that the launcher holds."""
+
+import asyncio
+import contextlib
+import resource
+import select
+import socket
+from collections.abc import Generator
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+LARGEST_REQUEST = 64 << 10
+_TIME_FOR_A_REQUEST = 30.0
+_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+    b"content-length: 34\r\n\r\nthe request is larger than 64 KiB\n"
+)
+
+
+class _Protocol(H11Protocol):
+    """Keeps silent or endless clients from using up the daemon's descriptors and memory."""
+
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._born = self.loop.time()
+        self._deadline = self.loop.call_later(_TIME_FOR_A_REQUEST, self._close_if_idle)
+        if len(self.connections) > min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 2048):
+            idle = [c for c in self.connections if isinstance(c, _Protocol) and c._is_idle()]
+            min(idle, key=lambda connection: connection._born).transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_idle():
+            head, ended, _ = data.partition(b"\r\n\r\n")
+            too_large = self._head_bytes + len(head) > LARGEST_REQUEST
+            self._head_bytes = 0 if ended else self._head_bytes + len(head)
+            if too_large:
+                self.transport.write(_TOO_LARGE)
+                self.transport.close()
+                return
+        super().data_received(data)
+        if not self._is_idle():
+            self._head_bytes = 0
+
+    def _is_idle(self) -> bool:
+        return not self.transport.is_closing() and (not self.cycle or self.cycle.response_complete)
+
+    def _close_if_idle(self) -> None:
+        if not self.cycle:
+            self.transport.abort()
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        options: dict[str, Any] = {"access_log": False, "log_config": None, "log_level": "error"}
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=_Protocol,
+                ws="none",
+                lifespan="off",
+                proxy_headers=False,
+                server_header=False,
+                h11_max_incomplete_event_size=LARGEST_REQUEST,
+                **options,
+            )
+        )
+        self._listener = listener
+
+    async def serve_listener(self) -> None:
+        await self.serve([self._listener])
+
+    async def main_loop(self) -> None:
+        await asyncio.Event().wait()  # Uvicorn's own wakes ten times a second.
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield
+
+    async def see_clients_out(self, seconds: float) -> None:
+        """Answer whoever has connected, even if only just."""
+        waiting = select.poll()
+        waiting.register(self._listener, select.POLLIN)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(0.001)
+                while self.server_state.connections or waiting.poll(0):
+                    await asyncio.sleep(0.001)

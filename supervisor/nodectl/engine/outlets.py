@@ -1,0 +1,128 @@
+"""Writes to the standard streams of `run` from threads, so that a stalled reader stalls nothing."""
+
+import collections
+import os
+import select
+import threading
+import time
+
+from nodectl.store.logs import Lines, Log
+
+_PARTIAL_LINE_WAIT = 0.5
+_MOST_QUEUED = 2000
+
+
+class Outlet:
+    """A thread that has something to write whenever it is woken."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._woken = threading.Event()
+        self._idle = threading.Event()
+        self._wrote_at = 0.0
+        self._patience: float | None = None
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            woken = self._woken.wait(self._patience)
+            self._idle.clear()
+            self._woken.clear()
+            self._work(woken)
+            if not self._woken.is_set():
+                self._idle.set()
+
+    def _work(self, woken: bool) -> None:
+        raise NotImplementedError
+
+    def _write(self, data: bytes) -> int:
+        """Return how many bytes could not be written."""
+        left = memoryview(data)
+        while left:
+            try:
+                left = left[os.write(self._fd, left[: 1 << 16]) :]
+                self._wrote_at = time.monotonic()
+            except BlockingIOError:
+                select.select([], [self._fd], [])
+            except OSError:
+                break
+        return len(left)
+
+    def finish(self, most: float) -> None:
+        """Wait until all is written, unless the reader has stalled."""
+        began = time.monotonic()
+        self._woken.set()
+        while self._woken.is_set() or not self._idle.is_set():
+            now = time.monotonic()
+            if now > began + most or now > max(self._wrote_at, began) + 0.3:
+                return
+            time.sleep(0.001)
+
+
+class Console(Outlet):
+    """A text stream for the daemon's own log. If it is not read, the oldest lines are dropped."""
+
+    def __init__(self, fd: int) -> None:
+        self._queue: collections.deque[str] = collections.deque(maxlen=_MOST_QUEUED)
+        super().__init__(fd)
+
+    def write(self, text: str) -> None:
+        self._queue.append(text)
+
+    def flush(self) -> None:
+        self._woken.set()
+
+    def _work(self, woken: bool) -> None:
+        while self._queue:
+            self._write(self._queue.popleft().encode(errors="replace"))
+
+
+class Mirror(Outlet):
+    """Copies services' logs, each line behind its service's name.
+
+    It reads the log files, so a slow reader falls behind without loss until rotation overtakes it.
+    """
+
+    def __init__(self, fd: int, logs: str, offsets: dict[str, int]) -> None:
+        self._logs = logs
+        self._offsets = offsets
+        self._lines: dict[str, Lines] = {}
+        self._stirred: dict[str, None] = {}
+        self._finishing = False
+        self.dropped: dict[str, int] = {}
+        super().__init__(fd)
+
+    def stir(self, name: str) -> None:
+        self._stirred[name] = None
+        self._woken.set()
+
+    def finish(self, most: float) -> None:
+        self._finishing = True
+        super().finish(most)
+
+    def _work(self, woken: bool) -> None:
+        while self._stirred:
+            for name in list(self._stirred):  # A block of each in turn.
+                del self._stirred[name]
+                if self._copy_block(name):
+                    self._stirred[name] = None
+        if self._finishing or not woken:
+            for name, lines in self._lines.items():
+                self._write(lines.flush(_prefix(name)))
+        held = any(lines.held for lines in self._lines.values())
+        self._patience = _PARTIAL_LINE_WAIT if held else None
+
+    def _copy_block(self, name: str) -> bool:
+        offset = self._offsets.get(name, 0)
+        start, data = Log(self._logs, name).read(offset, 1 << 18)
+        self._offsets[name] = start + len(data)
+        lost = start - offset
+        if self._write(self._lines.setdefault(name, Lines()).feed(data, _prefix(name))):
+            lost += len(data)
+        if lost:
+            self.dropped[name] = self.dropped.get(name, 0) + lost
+        return bool(data)
+
+
+def _prefix(name: str) -> bytes:
+    return f"{name} | ".encode()

@@ -1,0 +1,91 @@
+"""Asks a service over the network whether it is well. A probe that fails raises `ProbeError`."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+import urllib.parse
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import h11
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from nodectl.core import units
+
+GRPC_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    # A channel of its own, or it would share the failures and the backoff of an earlier one.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", 256 << 20),
+)
+
+
+class ProbeError(Exception):
+    pass
+
+
+@contextlib.asynccontextmanager
+async def _connection(
+    host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    try:
+        reader, writer = await asyncio.open_connection(host, port, ssl=tls)
+        try:
+            yield reader, writer
+        finally:
+            writer.transport.abort()
+    except (OSError, UnicodeError, h11.ProtocolError) as error:
+        reason = (
+            os.strerror(error.errno)
+            if isinstance(error, ConnectionError) and error.errno
+            else error
+        )
+        raise ProbeError(f"{units.join_address(host, port)}: {reason}") from None
+
+
+async def tcp(address: str) -> None:
+    async with _connection(*units.address(address)):
+        pass
+
+
+async def http(url: str) -> None:
+    """As for Kubernetes, a status from 200 to 399 passes, and certificates are not checked."""
+    parts = urllib.parse.urlsplit(url)
+    tls = None
+    if parts.scheme == "https":
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    target = urllib.parse.urlunsplit(("", "", parts.path or "/", parts.query, ""))
+    headers = [("Host", parts.netloc.rpartition("@")[2]), ("Connection", "close")]
+    port = parts.port or (443 if tls else 80)
+    async with _connection(parts.hostname or "", port, tls) as (reader, writer):
+        peer = h11.Connection(h11.CLIENT)
+        target = urllib.parse.quote(target, safe="%/?&=:@!$'()*+,;")
+        writer.write(peer.send(h11.Request(method="GET", target=target, headers=headers)))
+        while not isinstance(event := peer.next_event(), h11.Response):
+            if event is h11.NEED_DATA:
+                if not (data := await reader.read(1 << 16)):
+                    raise ProbeError("the connection was closed without an answer")
+                peer.receive_data(data)
+        # Taking a short body spares the server a broken pipe, and its log the traceback.
+        with contextlib.suppress(TimeoutError, OSError):
+            async with asyncio.timeout(0.05):
+                for _ in range(16):
+                    if not await reader.read(1 << 16):
+                        break
+    if not 200 <= event.status_code < 400:
+        raise ProbeError(f"HTTP status {event.status_code}")
+
+
+async def grpc_health(address: str, service: str) -> None:
+    async with grpc.aio.insecure_channel(address, GRPC_OPTIONS) as channel:
+        try:
+            request = health_pb2.HealthCheckRequest(service=service)
+            stub: Any = health_pb2_grpc.HealthStub(channel)
+            reply = await stub.Check(request)
+        except grpc.aio.AioRpcError as error:
+            raise ProbeError(f"{address}: {error.code().name}") from None
+    if reply.status != health_pb2.HealthCheckResponse.SERVING:
+        raise ProbeError(health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status))
