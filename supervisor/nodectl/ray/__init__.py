@@ -1,0 +1,1 @@
+"""All that nodectl knows of Ray. It runs `ray start` and speaks gRPC, and never imports Ray."""

@@ -1,0 +1,121 @@
+"""What Ray leaves on disk: sockets, the address file, and session folders."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from nodectl.host import folder as sockets
+from nodectl.host import procfs, records
+from nodectl.host.folder import Folder
+from nodectl.store import state
+
+
+class Session(Struct):
+    path: str
+    used: float
+    """When this node last began or ended a run in it, in seconds since the epoch."""
+
+
+def remove_stale_sockets(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if not sockets.is_listening(path):  # Or a neighbour has taken the name since.
+                os.unlink(path)
+
+
+def sockets_of(session: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [entry.path for entry in os.scandir(f"{session}/sockets") if not entry.is_dir()]
+    return []
+
+
+def _address_file(session: str) -> str:
+    return f"{os.path.dirname(session)}/ray_current_cluster"
+
+
+def withdraw_address(session: str, address: str) -> None:
+    """Keep `ray.init()` from looking for a dead head. Another head's address is left alone."""
+    if procfs.read_file(_address_file(session)).strip() == address.encode():
+        records.remove(_address_file(session))
+
+
+def offer_address(session: str, address: str) -> None:
+    """Put our address back after a later head has overwritten and then withdrawn it."""
+    with contextlib.suppress(OSError), open(_address_file(session), "x") as file:
+        file.write(address)
+
+
+def record_session(folder: Folder, session: str) -> None:
+    with contextlib.suppress(OSError):
+        os.makedirs(folder.sessions, 0o700, exist_ok=True)
+    state.save(f"{folder.sessions}/{os.path.basename(session)}.json", Session(session, time.time()))
+
+
+def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[dict[str, Any]]:
+    """Remove the sessions that this node recorded and no process uses. Tell of each."""
+    told: list[dict[str, Any]] = []
+
+    def complain(fault: str) -> None:
+        told.append({"path": None, "bytes": 0, "removed": False, "why": fault})
+
+    names = os.listdir(folder.sessions) if os.path.isdir(folder.sessions) else []
+    for record in [f"{folder.sessions}/{name}" for name in sorted(names) if name.endswith(".json")]:
+        session = state.load(record, Session, complain)
+        if not session or time.time() - session.used < older_than:
+            continue
+        if os.path.lexists(session.path):
+            size, why = _size(session.path), _why_keep(session.path)
+            why = why or (None if dry_run else _remove(session.path))
+            removed = not (why or dry_run)
+            told.append({"path": session.path, "bytes": size, "removed": removed, "why": why})
+        if not (dry_run or os.path.lexists(session.path)):
+            records.remove(record)
+    return told
+
+
+def _why_keep(session: str) -> str | None:
+    if os.path.islink(session) or not os.path.basename(session).startswith("session_"):
+        return "it is not a session folder"
+    for process in procfs.scan():
+        if process.pid != os.getpid() and _uses(process, session):
+            return f"in use by pid {process.pid}"
+    return None
+
+
+def _uses(process: procfs.Process, session: str) -> bool:
+    if any(session in word for word in procfs.argv(process)):
+        return True
+    base, real = f"/proc/{process.pid}", os.path.realpath(session)
+    links = [f"{base}/cwd"]
+    with contextlib.suppress(OSError):
+        links += [f"{base}/fd/{fd}" for fd in os.listdir(f"{base}/fd")]
+    for link in links:
+        with contextlib.suppress(OSError):
+            if f"{os.readlink(link)}/".startswith(f"{real}/"):
+                return True
+    return False
+
+
+def _remove(session: str) -> str | None:
+    try:
+        shutil.rmtree(session)
+    except OSError as error:
+        return f"cannot remove {error.filename}: {error.strerror}"
+    latest = f"{os.path.dirname(session)}/session_latest"
+    if os.path.islink(latest) and os.readlink(latest) == session:
+        records.remove(latest)
+    return None
+
+
+def _size(session: str) -> int:
+    total = 0
+    for parent, _, names in os.walk(session):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(f"{parent}/{name}").st_size
+    return total

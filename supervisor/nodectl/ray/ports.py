@@ -1,0 +1,153 @@
+"""Keeps the Ray nodes of one machine off each other's ports.
+
+Between choosing a port and Ray's binding it lie seconds. So a node first claims it, by binding
+an abstract Unix socket: every user's nodes see that, and it ends with its holder.
+"""
+
+import asyncio
+import errno
+import random
+import socket
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+
+import psutil
+
+from nodectl.config import flags
+from nodectl.core import text
+from nodectl.host import procfs
+
+GCS_PORT = 6379
+_PINNABLE = (
+    "--object-manager-port",
+    "--node-manager-port",
+    "--dashboard-agent-listen-port",
+    "--dashboard-agent-grpc-port",
+    "--runtime-env-agent-port",
+    "--metrics-export-port",
+)
+_HEAD_DEFAULTS = {"--dashboard-port": 8265, "--ray-client-server-port": 10001}
+_HEAD_VARIABLES = {"AUTOSCALER_METRIC_PORT": 44217, "DASHBOARD_METRIC_PORT": 44227}
+_DEFAULTS = {"--dashboard-agent-listen-port": 52365}
+_WORKER_FLAGS = ("--min-worker-port", "--max-worker-port", "--worker-port-list")
+_SPARE_PORTS = range(20000, 32768)  # Above Ray's worker ports, below the kernel's own choices.
+
+
+class PortTakenError(Exception):
+    pass
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._held: dict[str, socket.socket] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._held)
+
+    def take(self, name: str) -> bool:
+        if name not in self._held:
+            claim = socket.socket(socket.AF_UNIX)
+            try:
+                claim.bind(f"\0nodectl/{name}")
+            except OSError:
+                claim.close()
+                return False
+            claim.listen(64)
+            self._held[name] = claim
+        return True
+
+    async def wait_for(self, name: str, patience: float) -> None:
+        """Take a turn. If its holder keeps it too long, go on without."""
+        deadline = asyncio.get_running_loop().time() + patience
+        while not self.take(name) and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)
+
+    def release(self, *names: str) -> None:
+        for name in names:
+            if claim := self._held.pop(name, None):
+                claim.close()
+
+
+def is_free(port: int, host: str = "") -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind((host, port))
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE  # Ray will have its say about anything else.
+    return True
+
+
+def holder(port: int) -> str:
+    """Who has a port, in words."""
+    using = [c for c in psutil.net_connections("tcp") if c.laddr and c.laddr.port == port]
+    using.sort(key=lambda connection: connection.status != psutil.CONN_LISTEN)
+    pid = using[0].pid if using else _claimant(port)
+    if not (pid and (process := procfs.read(pid))):
+        return "a process that this user cannot see"
+    return f"pid {pid} ({text.shorten(text.command_line(procfs.argv(process)), 120)})"
+
+
+def _claimant(port: int) -> int | None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asker:
+        if asker.connect_ex(f"\0nodectl/port/{port}"):
+            return None
+        return int(
+            struct.unpack("iII", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        )
+
+
+def pinned(args: Sequence[str], head: bool, private: bool) -> dict[str, int]:
+    """The ports that must be had as they are, by flag."""
+    names = [*_PINNABLE, *(["--port", *_HEAD_DEFAULTS] if head else [])]
+    given = {name: flags.value(args, name) for name in names}
+    if head and not private and given["--port"] is None:
+        given["--port"] = str(GCS_PORT)
+    numbers = {name: int(port) for name, port in given.items() if port and port.isdecimal()}
+    return {name: port for name, port in numbers.items() if 0 < port < 65536}
+
+
+def assign(
+    args: Sequence[str], env: Iterable[str], head: bool, private: bool, claims: Claims, seed: str
+) -> tuple[list[str], dict[str, str]]:
+    """Claim a node's ports. Return the flags and variables that move those which must move."""
+    host = flags.value(args, "--node-ip-address") or ""
+    for name, port in pinned(args, head, private).items():
+        if not (claims.take(f"port/{port}") and is_free(port, host)):
+            raise PortTakenError(
+                f"port {port} ({name}): Address already in use by {holder(port)};"
+                " choose another, or stop its holder"
+            )
+    spare = _spare_ports(args, claims, seed)
+
+    def moved(default: int) -> int | None:
+        return None if is_free(default) and claims.take(f"port/{default}") else next(spare)
+
+    added = []
+    if private and flags.value(args, "--port") is None:
+        added.append(f"--port={next(spare)}")  # Never 6379, which a `--head` may yet want.
+    for name, default in (_DEFAULTS | (_HEAD_DEFAULTS if head else {})).items():
+        if flags.value(args, name) is None and (other := moved(default)):
+            added.append(f"{name}={other}")
+    if all(flags.value(args, name) is None for name in _WORKER_FLAGS) and not claims.take(
+        "workers"
+    ):
+        added += ["--min-worker-port=0", "--max-worker-port=0"]  # The kernel chooses.
+    variables = {
+        name: str(other)
+        for name, default in (_HEAD_VARIABLES if head else {}).items()
+        if name not in env and (other := moved(default))
+    }
+    return added, variables
+
+
+def _spare_ports(args: Sequence[str], claims: Claims, seed: str) -> Iterator[int]:
+    """Free ports, the same for the same seed: a restarted head should keep its address."""
+    low, high, listed = (flags.value(args, name) or "" for name in _WORKER_FLAGS)
+    workers = range(int(low) if low.isdecimal() else 0, int(high) + 1 if high.isdecimal() else 0)
+    ports = [p for p in _SPARE_PORTS if p not in workers and str(p) not in listed]
+    for port in random.Random(seed).sample(ports or _SPARE_PORTS, min(len(ports) or 500, 500)):
+        if f"port/{port}" not in claims.names and is_free(port) and claims.take(f"port/{port}"):
+            yield port
+    raise PortTakenError("there is no free port from 20000 to 32767")

@@ -1,0 +1,127 @@
+"""Calls to the GCS and to a raylet. Each has a timeout, and fails with `CallError`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from nodectl.core import text
+from nodectl.engine.probes import GRPC_OPTIONS
+from nodectl.ray import messages
+from nodectl.ray.errors import CallError
+from nodectl.ray.messages import CLASSES
+from nodectl.ray.settings import Settings
+
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+
+
+class Peer:
+    def __init__(self, address: str, settings: Settings) -> None:
+        self.address = address
+        self._settings = settings
+        self._channel: grpc.aio.Channel | None = None
+
+    def _open(self) -> grpc.aio.Channel:
+        if self._channel is None:
+            try:
+                tls = self._settings.tls()
+            except ValueError as error:
+                raise CallError(str(error), refused=True) from None
+            self._channel = (
+                grpc.aio.secure_channel(
+                    self.address, grpc.ssl_channel_credentials(*tls), GRPC_OPTIONS
+                )
+                if tls
+                else grpc.aio.insecure_channel(self.address, GRPC_OPTIONS)
+            )
+        return self._channel
+
+    def disconnect(self) -> None:
+        """Calls under way go on. The next resolves the name again, and waits out no backoff."""
+        self._channel = None
+
+    async def _call(self, path: str, request: Any, reply: Any, timeout: float) -> Any:
+        token = self._settings.token()
+        if not (token.isascii() and token.isprintable()):
+            source = self._settings.token_source
+            raise CallError(f"the token in {source} is not one line of ASCII", refused=True)
+        channel = self._open()
+        method = channel.unary_unary(path, type(request).SerializeToString, reply.FromString)
+        metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        try:
+            return await method(request, timeout=timeout, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            self.disconnect()
+            raise self._explain(error, timeout, token) from None
+
+    def _explain(self, error: grpc.aio.AioRpcError, timeout: float, token: str) -> CallError:
+        source = self._settings.token_source
+        if error.code() in _REFUSALS:
+            why = f"it refuses the token in {source}" if token else f"it wants a token in {source}"
+            return CallError(f"{why} (use the head's)", refused=True)
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return CallError(f"no answer in {text.duration(timeout)}")
+        details = error.details() or error.code().name
+        if "Connection refused" in details:
+            details = "connection refused"
+        elif "resolving" in details or "DNS" in details:
+            details = "its name does not resolve"
+        details = details.rpartition("last error: ")[2]
+        return CallError(text.shorten(text.printable(details.replace(token or "\0", "***")), 200))
+
+    async def _ray(self, method: str, reply: str, timeout: float, request: Any = None) -> Any:
+        request = CLASSES["Empty"]() if request is None else request
+        answer = await self._call(f"/ray.rpc.{method}", request, CLASSES[reply], timeout)
+        if (status := getattr(answer, "status", None)) and status.code:
+            raise CallError(text.printable(status.message))
+        return answer
+
+
+class Gcs(Peer):
+    async def check(self, timeout: float) -> None:
+        request, reply = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse
+        answer = await self._call("/grpc.health.v1.Health/Check", request, reply, timeout)
+        if answer.status != reply.SERVING:
+            raise CallError("it is not serving")
+
+    async def nodes(self, timeout: float) -> Sequence[Any]:
+        return list((await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout)).nodes)
+
+    async def available(self, timeout: float) -> dict[bytes, dict[str, float]]:
+        method = "NodeResourceInfoGcsService/GetAllAvailableResources"
+        answer = await self._ray(method, "AllAvailable", timeout)
+        return {node.id: {a.name: a.value for a in node.amounts} for node in answer.nodes}
+
+    async def actor_pids(self, node_id: str, timeout: float) -> set[int]:
+        answer = await self._ray("ActorInfoGcsService/GetAllActorInfo", "Actors", timeout)
+        alive = (actor for actor in answer.actors if actor.state == messages.ACTOR_ALIVE)
+        return {actor.pid for actor in alive if actor.place.node_id.hex() == node_id}
+
+    async def drain(self, node_id: str, reason: str, deadline: float, timeout: float) -> None:
+        request = CLASSES["DrainRequest"](
+            id=bytes.fromhex(node_id),
+            reason=messages.DRAIN_PREEMPTION,
+            text=reason,
+            deadline_ms=int((time.time() + deadline - time.monotonic()) * 1000),
+        )
+        method = "autoscaler.AutoscalerStateService/DrainNode"
+        answer = await self._ray(method, "DrainReply", timeout, request)
+        if not answer.accepted:
+            raise CallError(text.printable(answer.text) or "it was turned down")
+
+    async def unregister(self, node_id: str, expected: bool, why: str, timeout: float) -> None:
+        reason = messages.DEATH_EXPECTED if expected else messages.DEATH_UNEXPECTED
+        death = CLASSES["Death"](reason=reason, text=why)
+        request = CLASSES["UnregisterRequest"](id=bytes.fromhex(node_id), death=death)
+        await self._ray("NodeInfoGcsService/UnregisterNode", "Empty", timeout, request)
+
+
+class Raylet(Peer):
+    async def check(self, timeout: float) -> None:
+        # Its gRPC health service answers from another thread. This call needs the main one.
+        await self._ray("NodeManagerService/GetSystemConfig", "Empty", timeout)
+
+    async def stats(self, timeout: float) -> Any:
+        return await self._ray("NodeManagerService/GetNodeStats", "Stats", timeout)
