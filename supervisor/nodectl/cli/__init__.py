@@ -1,0 +1,25 @@
+"""The command: parse, call, print.
+
+`status` and `stop` must be quick, so whatever they do not need is imported where it is used.
+"""
+
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    if os.getpid() == 1:  # For PID 1 the kernel drops a signal that has no handler.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if sys.platform != "linux":
+        sys.exit("nodectl: only Linux is supported")
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a lock could land on a closed stream.
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    try:
+        from nodectl.cli.app import run
+
+        sys.exit(run())
+    except KeyboardInterrupt:
+        sys.exit(130)

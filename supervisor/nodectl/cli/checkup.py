@@ -1,0 +1,251 @@
+"""The checks of `doctor`."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import shutil
+import subprocess
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+import psutil
+
+from nodectl.cli import options, render
+from nodectl.client import Client, NodectlError, Status
+from nodectl.config import flags
+from nodectl.core import text, units
+from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
+from nodectl.host import cgroups, procfs, records
+from nodectl.host.folder import Folder
+from nodectl.ray import ports, processes
+from nodectl.ray.errors import CallError
+from nodectl.ray.settings import Settings
+from nodectl.store.state import State
+
+_FILES_FOR_RAY = 8192
+_LITTLE_DISK = 1 << 30
+_SOCKET_PATH = 107
+_LONGEST_SOCKET = "/session_2030-01-31_14-00-00_000000_4194304/sockets/plasma_store.1"
+_STORE_SHARE = 0.3
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Literal["ok", "warning", "failed"]
+    found: str
+    fix: str | None = None
+
+
+class Checkup:
+    """Of the running node if there is one, and else of the one that `start` would give."""
+
+    def __init__(self, client: Client, folder: Folder) -> None:
+        self._client = client
+        self._folder = folder
+        self._status: Status | None = None
+        self._env = dict(os.environ)
+        self._nofile = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._spec = NodeSpec(())
+
+    def findings(self) -> Iterator[Finding]:
+        yield self._config()
+        yield self._containment()
+        yield _disk("state disk", self._folder.path, "free some, or choose another --state-dir")
+        ray = next((spec for spec in self._spec.services if spec.ray), None)
+        yield self._ports(ray.ray if ray else None)
+        if ray and ray.ray:
+            settings = Settings(self._env | ray.env, ray.directory)
+            temp = settings.temp_dir(ray.ray.args)
+            yield _version(ray, settings)
+            yield _token(ray.ray, settings)
+            running = self._status and self._status["ray"]
+            if address := ray.ray.address or (running and running["address"]):
+                yield asyncio.run(_head(address, settings))
+            yield self._file_limit(ray)
+            yield _shared_memory(ray.ray)
+            yield _disk("ray disk", temp, "run `nodectl prune`, or move it with --temp-dir")
+            yield _socket_path(temp)
+        yield self._strangers()
+
+    def _config(self) -> Finding:
+        with contextlib.suppress(NodectlError, records.UnreadableError, msgspec.ValidationError):
+            self._status = self._client.status()
+            state = msgspec.convert(records.read(self._folder.node), State)
+            self._env = state.launch.invocation.env
+            self._nofile = next(
+                (s, h) for n, s, h in state.launch.limits if n == resource.RLIMIT_NOFILE
+            )
+            self._spec = NodeSpec(tuple(service.spec for service in state.node.services.values()))
+            return Finding("config", "ok", f"that of the running node {self._folder.name}")
+        typed = options.invocation(self._folder.name)
+        try:
+            self._spec = options.load(typed)
+        except NodectlError as error:
+            return Finding("config", "failed", str(error), "mend that, then run doctor again")
+        return Finding("config", "ok", typed.config or "none, so a private Ray head")
+
+    def _containment(self) -> Finding:
+        if self._status:
+            kind, note = self._status["containment"], self._status["containment_note"]
+        elif self._spec.containment == "keeper":
+            kind, note = "keeper", 'containment is set to "keeper"'
+        else:
+            try:
+                kind, note = "cgroup", f"{cgroups.own()} is writable"
+            except cgroups.CgroupError as error:
+                kind, note = "keeper", str(error)
+        if kind == "cgroup":
+            return Finding("containment", "ok", f"cgroup: {note}")
+        limited = any(spec.cgroup_limits for spec in self._spec.services)
+        return Finding(
+            "containment",
+            "failed" if limited or self._spec.containment == "cgroup" else "warning",
+            f"keeper, since {note}",
+            "none is needed for stops; for limits and OOM evidence, `nodectl systemd install`",
+        )
+
+    def _ports(self, ray: RaySpec | None) -> Finding:
+        if self._status:
+            return Finding(
+                "ports", "ok", f"held by the running node: {render.endpoints(self._status)}"
+            )
+        wanted = {
+            f"node.{key}": units.address(getattr(self._spec, key))[1] for key in ("http", "grpc")
+        }
+        wanted |= ports.pinned(ray.args, not ray.address, ray.private) if ray else {}
+        wanted = {name: port for name, port in wanted.items() if port}
+        taken = [
+            f"{port} ({name}) is held by {ports.holder(port)}"
+            for name, port in wanted.items()
+            if not ports.is_free(port)
+        ]
+        if taken:
+            return Finding("ports", "failed", "\n".join(taken), "stop the holder, or pin another")
+        free = ", ".join(map(str, wanted.values()))
+        return Finding("ports", "ok", f"free: {free}" if free else "none is pinned")
+
+    def _file_limit(self, ray: ServiceSpec) -> Finding:
+        limit = ray.limits.get("nofile", self._nofile[0]) or self._nofile[1]
+        if limit >= _FILES_FOR_RAY:
+            return Finding("file limit", "ok", str(limit))
+        found = f"{limit}, which a busy raylet can exhaust"
+        return Finding("file limit", "warning", found, 'set limits = { nofile = "max" } in [ray]')
+
+    def _strangers(self) -> Finding:
+        table = procfs.scan()
+        children = procfs.by_parent(table)
+        ours = {p.pid for p in self._client_processes(children)}
+        found = [
+            render.process({"pid": process.pid, "command": text.command_line(procfs.argv(process))})
+            for process in table
+            if process.alive and process.pid not in ours and processes.looks_like_ray(process)
+        ]
+        if not found:
+            return Finding("other ray", "ok", "no Ray process that is not this node's")
+        more = [f"and {len(found) - 10} more"] if len(found) > 10 else []
+        fix = "nodectl leaves them alone; if they are leftovers, end them by PID"
+        return Finding("other ray", "warning", "\n".join(found[:10] + more), fix)
+
+    def _client_processes(self, children: dict[int, list[procfs.Process]]) -> list[procfs.Process]:
+        if not self._status:
+            return []
+        keepers = [p["pid"] for p in self._client.processes(own=True) if p["role"] == "keeper"]
+        return [process for keeper in keepers for process in procfs.below(keeper, children)]
+
+
+def _version(ray: ServiceSpec, settings: Settings) -> Finding:
+    command = text.command_line(ray.command)
+    try:
+        done = subprocess.run(
+            [*ray.command, "--version"],
+            env=settings.env,
+            cwd=ray.directory,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+            check=False,
+        )
+        said = done.stdout + done.stderr
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    if not (version := re.search(r"ray, version ((\d+)\.(\d+)\S*)", said)):
+        found = ": ".join([f"{command} does not run", *text.last_lines(said, 1)])
+        return Finding("ray", "failed", found, "pip install 'ray[default]'")
+    if (int(version[2]), int(version[3])) < (2, 9):
+        return Finding(
+            "ray", "warning", f"{version[1]} is older than any tried", "use 2.9 or later"
+        )
+    return Finding("ray", "ok", f"{version[1]} ({command})")
+
+
+def _token(ray: RaySpec, settings: Settings) -> Finding:
+    source = settings.token_source
+    if not settings.may_need_token:
+        return Finding("token", "ok", "none: RAY_AUTH_MODE is disabled")
+    if not settings.token():
+        if not ray.address:
+            return Finding(
+                "token", "ok", f"none yet: if Ray needs one, `start` has it made in {source}"
+            )
+        return Finding(
+            "token", "warning", f"none in {source}", "if the head has one, copy it there"
+        )
+    if os.path.isfile(source) and os.stat(source).st_mode & 0o044:
+        return Finding("token", "warning", f"others can read {source}", f"chmod 600 {source}")
+    return Finding("token", "ok", f"in {source}")
+
+
+async def _head(address: str, settings: Settings) -> Finding:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from nodectl.ray.rpc import Gcs
+
+    try:
+        nodes = await Gcs(address, settings).nodes(3.0)
+    except CallError as error:
+        fix = "start the head, and check the address and any firewall on the way"
+        return Finding(
+            "head",
+            "failed",
+            f"{address}: {error}",
+            "use the head's credentials" if error.refused else fix,
+        )
+    return Finding("head", "ok", f"{address} answers, and lists {text.counted(len(nodes), 'node')}")
+
+
+def _shared_memory(ray: RaySpec) -> Finding:
+    place = flags.value(ray.args, "--plasma-directory") or "/dev/shm"
+    given = flags.value(ray.args, "--object-store-memory") or ""
+    needed = int(given) if given.isdecimal() else _STORE_SHARE * psutil.virtual_memory().available
+    size = shutil.disk_usage(place).total if os.path.isdir(place) else 0
+    found = f"{place} holds {text.size(size)}, and the object store takes {text.size(needed)}"
+    if size >= needed:
+        return Finding("shared memory", "ok", found)
+    fix = "enlarge it (--shm-size, or an emptyDir of medium Memory), or lower --object-store-memory"
+    return Finding("shared memory", "warning", found, fix)
+
+
+def _disk(check: str, path: str, fix: str) -> Finding:
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
+        return Finding(
+            check, "failed", f"{existing} is not a folder that can be written", "choose another"
+        )
+    free = shutil.disk_usage(existing).free
+    found = f"{text.size(free)} free for {path}"
+    if free >= _LITTLE_DISK:
+        return Finding(check, "ok", found)
+    return Finding(check, "warning" if free else "failed", found, fix)
+
+
+def _socket_path(temp: str) -> Finding:
+    length = len(os.fsencode(temp + _LONGEST_SOCKET))
+    found = f"up to {length} bytes under {temp}, and Linux allows {_SOCKET_PATH}"
+    if length <= _SOCKET_PATH:
+        return Finding("socket path", "ok", found)
+    return Finding("socket path", "failed", found, "choose a shorter --temp-dir or RAY_TMPDIR")

@@ -1,0 +1,209 @@
+"""Answers as lines of text."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+
+from nodectl.core import text
+
+Json = Mapping[str, Any]
+
+
+def say(*lines: str) -> None:
+    if lines:
+        click.echo("\n".join(lines), color=None if wants_colour() else False)
+
+
+def complain(message: str) -> None:
+    click.echo(f"nodectl: {message}", err=True)
+
+
+def say_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def wants_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """Columns as wide as their content. The last is not padded."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+            if width
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) + f"{moment % 1:.3f}"[1:]
+
+
+def headline(status: Json) -> str:
+    if status["stopping"]:
+        word, colour = "STOPPING", "yellow"
+    elif not status["ready"]:
+        word, colour = "NOT READY", "red"
+    else:
+        word, colour = ("DEGRADED", "yellow") if status["degraded"] else ("READY", "green")
+    up = text.duration(round(status["seconds"]))
+    state = click.style(word, fg=colour, bold=True)
+    return f"{status['name']}  {state}  up {up}  containment: {status['containment']}"
+
+
+def detail(service: Json) -> str:
+    """What there is to say of a service beyond its state."""
+    words = [service["detail"]]
+    if service["seconds_left"] is not None and service["state"] != "killing":
+        what = {"backoff": "restart", "terminating": "SIGKILL"}.get(service["state"], "signal")
+        words.append(f"{what} in {text.duration(service['seconds_left'])}")
+    return "; ".join(filter(None, words))
+
+
+def status(status: Json) -> list[str]:
+    rows = []
+    for service in status["services"]:
+        words = [detail(service)]
+        if service["restarts"]:
+            words.append(text.counted(service["restarts"], "restart"))
+        if service["dropped_bytes"]:
+            words.append(f"{text.size(service['dropped_bytes'])} of output dropped")
+        pid = f"pid {service['pid']}" if service["pid"] else ""
+        since = text.duration(round(service["seconds"]))
+        rows.append([service["name"], service["state"], since, pid, "; ".join(filter(None, words))])
+    lines = [headline(status), *table(rows, right=[2])]
+    footer = [["health:", endpoints(status)]]
+    if (ray := status["ray"]) and ray.get("checks"):
+        footer.insert(0, ["ray:", ray_line(ray)])
+    if status["stopping"]:
+        footer.append(["stop:", status["reasons"][0]])
+    footer += [["degraded:", warning] for warning in status["warnings"]]
+    return [*lines, "", *table(footer)]
+
+
+def endpoints(status: Json) -> str:
+    http, grpc = status["endpoints"]["http"], status["endpoints"]["grpc"]
+    return " · ".join(filter(None, [http and f"http://{http}/readyz", grpc and f"gRPC {grpc}"]))
+
+
+def ray_line(ray: Json) -> str:
+    role = "head" if ray["head"] else "joined" if ray["joined"] else "NOT joined to"
+    words = [f"{role} {ray['address']}"]
+    for name, check in ray["checks"].items():
+        words.append(f"{name} {'ok' if check['ok'] else 'FAILING'}")
+        if name == "plasma" and (store := ray["store"]):
+            words[-1] += f" ({text.size(store['used'])} of {text.size(store['capacity'])})"
+    return " · ".join(words)
+
+
+def tree(processes: Sequence[Json]) -> list[str]:
+    """For each process, the lines that lead to it from its parent."""
+    last_child = {process["ppid"]: process["pid"] for process in processes}
+    indents: dict[int, str] = {}
+    branches = []
+    for process in processes:
+        indent = indents.get(process["ppid"])
+        last = last_child[process["ppid"]] == process["pid"]
+        branches.append("" if indent is None else indent + ("└─ " if last else "├─ "))
+        indents[process["pid"]] = "" if indent is None else indent + ("   " if last else "│  ")
+    return branches
+
+
+def ps(processes: Sequence[Json]) -> list[str]:
+    rows = [["SERVICE", "PID", "PGID", "ROLE", "THR", "CPU", "MEMORY", "COMMAND"]]
+    for process, branch in zip(processes, tree(processes), strict=True):
+        rows.append(
+            [
+                process["service"] or "-",
+                str(process["pid"]),
+                str(process["pgid"]),
+                "raylet+plasma" if process["role"] == "raylet" else process["role"],
+                str(process["threads"]),
+                f"{process['cpu_percent']:.0f}%",
+                text.size(process["memory_bytes"]),
+                branch + brief(process["command"]),
+            ]
+        )
+    return table(rows, right=[1, 2, 4, 5, 6])
+
+
+def brief(command: str) -> str:
+    """A command without the folders of its program and its script."""
+    words = command.split(" ")
+    words[:3] = [
+        os.path.basename(word)
+        if word.startswith("/") and (not index or word.endswith(".py"))
+        else word
+        for index, word in enumerate(words[:3])
+    ]
+    return " ".join(words)
+
+
+def process(one: Json) -> str:
+    return f"pid {one['pid']}, {text.shorten(brief(one['command']), 60)}"
+
+
+def stuck(one: Json) -> str:
+    where = f" in {one['wchan']}" if one["wchan"] else ""
+    return f"{process(one)}: state {one['state']}{where}"
+
+
+def ladder(report: Json) -> str:
+    """How one run was stopped."""
+    steps, words = report["steps"], []
+    if "draining" in steps:
+        took = text.duration(steps["draining"])
+        fault = report["drain_fault"]
+        words.append(f"{fault} after {took}" if fault else f"drained in {took}")
+    if report["terminated"]:
+        count = f" {report['terminated']}" if report["terminated"] > 1 else ""
+        took = text.duration(steps.get("terminating", 0))
+        alone = report["terminated"] <= report["killed_count"] == 1
+        words.append(
+            f"ignored its stop signal for {took}" if alone else f"terminated{count} in {took}"
+        )
+    if report["killed_count"]:
+        named = [process(one) for one in report["killed"]]
+        more = f"; and {len(named) - 8} more, see -v" if len(named) > 8 else ""
+        words.append(f"killed {report['killed_count']} ({'; '.join(named[:8])}{more})")
+    return " · ".join(words) or report["exit"]["cause"]
+
+
+def stop_report(reports: Sequence[Json]) -> list[str]:
+    rows = []
+    for report in reports:
+        rows.append([report["service"], ladder(report)])
+        rows += [["", f"SURVIVED {stuck(one)}"] for one in report["survivors"]]
+        rows += [["", f"NOT PROVED: {report['unproved']}"]] if report["unproved"] else []
+    return table(rows)
+
+
+def failure(report: Json, most: int = 10) -> list[str]:
+    cause = report["exit"]["cause"]
+    if report["exit"]["kind"] == "finished":
+        cause += ' before it was ready (if it is meant to, set type = "oneshot")'
+    return [f"{report['service']}: {cause}", *quoted(report["output"][-most:])]
+
+
+def quoted(lines: Iterable[str]) -> list[str]:
+    return [f"  | {text.printable(line)}" for line in lines]
+
+
+def event(one: Json, width: int = 0) -> str:
+    service = (one["service"] or "-").ljust(width)
+    return text.printable(f"{clock(one['time'])}  {service}  {one['message']}")
