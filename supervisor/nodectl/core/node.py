@@ -6,6 +6,7 @@ The rules:
 2. A service stops once all that come after it, and are stopping too, are gone.
 3. Once a shutdown is asked for, nothing starts, and a second can only hasten it.
 4. The node ends with an essential service, or with a required one that fails its first launch.
+5. It ends with 0 only if the COMMAND of `run`, where there is one, did.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,6 +36,8 @@ class Node(Struct, frozen=True):
     strict_until: float = 0.0
     """Until then, or until the node is first ready, a failed first launch ends it."""
     shutdown: Shutdown | None = None
+    departed: dict[str, int] = {}
+    """The last run of each service that has left, so that one of that name takes the next."""
 
     @property
     def over(self) -> bool:
@@ -78,9 +81,14 @@ def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
     turn = _Turn(node, now)
     turn.take(event)
     turn.open_gates()
-    return Outcome(
-        Node(turn.services, turn.strict_until, turn.shutdown), turn.effects, turn.changes
-    )
+    node = Node(turn.services, turn.strict_until, turn.shutdown, turn.departed)
+    return Outcome(node, turn.effects, turn.changes)
+
+
+def latest_graph(services: Iterable[Service]) -> order.Graph:
+    """As the config last had it. Unlike that of the running specs, it never has a cycle."""
+    retired_first = sorted(services, key=lambda service: not service.retired)
+    return order.graph(service.successor or service.spec for service in retired_first)
 
 
 class _Turn:
@@ -92,6 +100,7 @@ class _Turn:
         self.services = node.services.copy()
         self.strict_until = node.strict_until
         self.shutdown = node.shutdown
+        self.departed = node.departed
         self.effects: list[e.Effect] = []
         self.changes: list[tuple[Service, Service]] = []
         self.gates_moved = False
@@ -135,6 +144,8 @@ class _Turn:
         self.gates_moved |= _at_gate(before) != _at_gate(after)
         if after.retired and not after.live:
             del self.services[name]
+            self.departed = {**self.departed, name: after.number}
+            self.gates_moved = True
         for effect in effects:
             if isinstance(effect, e.Report) and not effect.survived:
                 self.judge(after, effect.exit)
@@ -143,41 +154,51 @@ class _Turn:
         """End the node if the end of this run calls for it."""
         spec = service.spec
         if self.shutdown:
-            if spec.attached and not self.shutdown.culprit:
+            if spec.attached and not (self.shutdown.culprit and self.shutdown.code):
                 self.shutdown = replace(self.shutdown, code=ended.status)
             return
         unproven = spec.required and not service.was_ready and ended.kind is not Kind.ASKED
-        if spec.essential and service.phase in (Phase.DONE, Phase.FAILED):
+        if spec.attached or (spec.essential and service.phase in (Phase.DONE, Phase.FAILED)):
             request = StopRequest("nodectl", f"{spec.name} {ended.cause}")
             self.shut_down(request, 0 if ended.kind is Kind.DRAINED else ended.status, spec.name)
-        elif unproven and service.wanted and self.now < self.strict_until and not spec.essential:
+        elif unproven and service.wanted and self.now < self.strict_until:
             self.shut_down(StopRequest("nodectl", f"{spec.name} failed to start"), 1, spec.name)
 
     def shut_down(self, request: StopRequest, code: int, culprit: str | None = None) -> None:
         if self.shutdown and request.bare:
             return
         if not self.shutdown:
-            unrun = any(s.spec.attached and not s.live for s in self.services.values())
-            self.shutdown = Shutdown(request, code or int(unrun and not culprit), self.now, culprit)
+            others = (service for name, service in self.services.items() if name != culprit)
+            unrun = any(service.spec.attached and not service.live for service in others)
+            self.shutdown = Shutdown(request, code or int(unrun), self.now, culprit)
         self.stop(list(self.services), request)
 
     def stop(self, names: Iterable[str], request: StopRequest) -> None:
-        chosen = [self.services[name] for name in names if name in self.services]
+        named = dict.fromkeys(names)
+        chosen = [self.services[name] for name in named if name in self.services]
         live = [service.spec for service in chosen if service.live]
-        orders = order.plan(live, self.graph(), request, self.now)
+        under_way = [
+            (service.spec.group, service.order.kill_at)
+            for service in self.services.values()
+            if service.order and not service.survived and service.spec.name not in named
+        ]
+        orders = order.plan(live, self.graph(), request, self.now, under_way)
         at_once = order.Order(request.reason, 0.0, 0.0, self.now, self.now)
         for service in chosen:
             name = service.spec.name
             self.tell(name, e.Ordered(orders.get(name, at_once), request.cause))
 
     def discover(self, run: e.Run) -> None:
-        if run.service not in self.services:
+        known = self.services.get(run.service)
+        if run.number <= (known.launched if known else self.departed.get(run.service, 0)):
+            return
+        if not known:
             unknown = ServiceSpec(run.service, run.service, command=(), required=False)
             self.services[run.service] = Service(unknown, retired=True)
         self.tell(run.service, e.Discovered(run))
         if self.shutdown:
             self.stop([run.service], self.shutdown.request)
-        elif run.service in self.services and self.services[run.service].retired:
+        elif self.services[run.service].retired:
             self.stop([run.service], StopRequest("nodectl", "it is not in the config"))
 
     def reload(self, specs: Sequence[ServiceSpec], request: StopRequest) -> None:
@@ -187,7 +208,8 @@ class _Turn:
             self.services[name] = replace(self.services[name], retired=True)
         self.stop([*difference.removed, *difference.restarted], request)
         for spec in specs:
-            old = self.services.get(spec.name) or Service(spec, since=self.now)
+            number = self.departed.get(spec.name, 0)
+            old = self.services.get(spec.name) or Service(spec, since=self.now, number=number)
             if old.live and (old.successor or old.retired or spec.name in difference.restarted):
                 self.services[spec.name] = replace(old, successor=spec, retired=False)
             else:
@@ -196,7 +218,11 @@ class _Turn:
         self.gates_moved = True
 
     def graph(self) -> order.Graph:
-        return order.graph(service.spec for service in self.services.values())
+        services = self.services.values()
+        running = order.graph(service.spec for service in services)
+        # In the middle of a reload, old and new specs may each wait for the other.
+        mixed = any(service.successor or service.retired for service in services)
+        return latest_graph(services) if mixed and order.cycle(running) else running
 
     def open_gates(self) -> None:
         if not self.gates_moved:
@@ -222,4 +248,4 @@ class _Turn:
 def _at_gate(service: Service) -> tuple[bool, ...]:
     """All that `open_gates` looks at."""
     ending = service.order is not None and not service.survived
-    return service.ready, service.awaits_start, service.awaits_stop, ending
+    return service.ready, service.wanted, service.awaits_start, service.awaits_stop, ending

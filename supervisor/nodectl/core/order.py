@@ -67,6 +67,15 @@ def stages(after: Graph) -> list[list[str]]:
     return found
 
 
+def cycle(after: Graph) -> list[str]:
+    """Groups of which each comes after the next, the last being the first. Empty if none do."""
+    try:
+        graphlib.TopologicalSorter(after).prepare()
+    except graphlib.CycleError as error:
+        return list(reversed(error.args[1]))
+    return []
+
+
 def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
     """All that these groups come after, directly or not."""
     found: set[str] = set()
@@ -86,9 +95,16 @@ def with_needs(specs: Collection[ServiceSpec], names: Iterable[str]) -> list[str
 
 
 def plan(
-    specs: Collection[ServiceSpec], after: Graph, request: StopRequest, now: float
+    specs: Collection[ServiceSpec],
+    after: Graph,
+    request: StopRequest,
+    now: float,
+    under_way: Iterable[tuple[str, float]] = (),
 ) -> dict[str, Order]:
-    """Give each of `specs` its latest times, so that they hold with nobody watching."""
+    """Give each of `specs` its latest times, so that they hold with nobody watching.
+
+    `under_way` has the group and the time of SIGKILL of each other service that is stopping.
+    """
     if request.grace is not None:
         awaited = needed_by({spec.group for spec in specs}, after).intersection(
             spec.group for spec in specs
@@ -99,10 +115,14 @@ def plan(
     members: dict[str, list[ServiceSpec]] = {}
     for spec in specs:
         members.setdefault(spec.group, []).append(spec)
+    gone: dict[str, float] = {}
+    for group, kill_at in under_way:
+        gone[group] = max(gone.get(group, now), kill_at + _HANDOVER)
     orders = {}
     turn: dict[str, float] = {}
-    for group in _last_first(after):
-        begin = end = turn.get(group, now)
+    for group in (group for stage in reversed(stages(after)) for group in stage):
+        begin = turn.get(group, now)
+        end = max(begin, gone.get(group, now))
         for spec in members.get(group, ()):
             drain_for = spec.stop.drain_timeout if spec.drains and request.drain else 0.0
             kill_at = begin + drain_for + spec.stop.timeout
@@ -134,14 +154,10 @@ def _within(
     )
 
 
-def _last_first(after: Graph) -> list[str]:
-    try:
-        return [group for stage in reversed(stages(after)) for group in stage]
-    except graphlib.CycleError:  # Of old and new specs, in the middle of a reload.
-        return list(after)
-
-
 def longest_stop(specs: Collection[ServiceSpec]) -> float:
     """From a bare stop to its last SIGKILL."""
-    orders = plan(specs, graph(specs), StopRequest(by=""), 0.0)
+    after = graph(specs)
+    if cycle(after):  # Of old and new specs, in the middle of a reload. Take them one by one.
+        return sum(spec.stop.drain_timeout + spec.stop.timeout + _HANDOVER for spec in specs)
+    orders = plan(specs, after, StopRequest(by=""), 0.0)
     return max((order.kill_at for order in orders.values()), default=0.0)

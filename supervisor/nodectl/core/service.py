@@ -78,6 +78,11 @@ class Service(Struct, frozen=True, omit_defaults=True):
         return e.Run(self.spec.name, self.number)
 
     @property
+    def launched(self) -> int:
+        """No run with a higher number is known to have been launched."""
+        return self.number - self.preparing
+
+    @property
     def live(self) -> bool:
         return self.phase in LIVE
 
@@ -109,9 +114,9 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
             return _begin_ladder(service, service.order, now)
         case e.TimePassed() if service.timer is not None and now >= service.timer:
             return _time_up(service, now)
-        case e.Discovered(run) if run.number > service.number or service.preparing:
+        case e.Discovered(run) if run.number > service.launched:
             service = replace(_without_run(service), number=run.number, began=now, wanted=True)
-            return _enter(service, Phase.STARTING, now), []
+            return replace(service, phase=Phase.STARTING, since=now, timer=None, steps={}), []
         case e.Resumed() if service.phase is Phase.KILLING:
             # It may have gone while no daemon watched: its keeper must be heard first.
             timer = max(service.timer or now, now + _SECOND_LOOK)

@@ -5,17 +5,32 @@ import shlex
 import signal
 from collections.abc import Iterable, Sequence
 
-_SECRET = r"[\w.-]*(?:passw(?:or)?d|passphrase|secret|token|(?:api|access|private)[_-]?key)"
-_NAME = rf"(?<![\w.-]){_SECRET}(?:[_-](?:key|value|string))?"
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"',&;]\S*)"""
-_SECRET_FLAG = re.compile(rf"-{_SECRET}(?:[_-]key)?", re.IGNORECASE)
-_SECRET_ASSIGNMENT = re.compile(rf"({_SECRET}(?:[_-]key)?=).+", re.IGNORECASE | re.DOTALL)
-_SECRETS_IN_TEXT = (
-    re.compile(rf"""({_NAME}["']?(?:=|(?<=["']): ?)){_VALUE}""", re.IGNORECASE),
-    re.compile(rf"((?<!\S)-{_SECRET}(?:[_-]key)? +)(?!-){_VALUE}", re.IGNORECASE),
-    re.compile(r"(\b(?:Bearer|Authorization: Basic) +)[\w.~+/=-]+", re.IGNORECASE),
-    re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)"),
+# Every pattern begins only at the start of a word and never gives back what a value took, which
+# keeps the time linear. A quote that is not closed runs to the end: the text may have been cut.
+_START = r"(?<![\w.-])"
+_SECRET = (
+    r"[\w.-]*(?:passw(?:or)?d|passphrase|secret|token|credentials?|(?:api|access|private)[_-]?key"
+    r"|(?<=[_-])(?:pass|pwd|auth))(?:[_-](?:key|value|string))?"
 )
+_QUOTED = r"""(?:"(?:\\.|[^"\\])*+"?|'[^']*+'?|\\"(?:(?!\\").)*+(?:\\")?)"""
+_WORD = rf"""(?:{_QUOTED}|\\.|[^\s"'\\])++"""
+_SECRET_FLAG = re.compile(rf"(?=-)(?!--no-){_SECRET}", re.IGNORECASE)
+_SECRET_ASSIGNMENT = re.compile(rf"((?:[\w.-]+=)?{_SECRET}=).+", re.IGNORECASE | re.DOTALL)
+_SCRIPT_FLAG = re.compile(r"-[a-z]{0,3}c")
+_SECRETS_IN_TEXT = [
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        rf"({_START}{_SECRET}=){_WORD}",
+        rf"({_START}{_SECRET} ?= ?){_QUOTED}",
+        rf"""({_START}{_SECRET}\\?["'] *+: *+)(?:{_QUOTED}|[\w.+-]++)""",
+        rf"({_START}{_SECRET_FLAG.pattern}(?:\s|\\\n)++)(?!--){_WORD}",
+        rf"""({_START}{_SECRET_FLAG.pattern}["'], *+)(?!.--){_QUOTED}""",
+        rf"""({_START}(?:(?=x-|private-){_SECRET}|password|api[_-]?key): *+)[^\s"']++""",
+        r"(\b(?:Bearer|Authorization: *+(?:Basic|Token)) ++)(?!tokens?\b)[\w.~+/=-]++",
+        r"(://[^\s/:@]*+:)[^\s/]+(?=@)",
+        r"(https?://)[\w-]{20,}+(?=@)",
+    )
+]
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -39,7 +54,9 @@ def command_line(argv: Sequence[str]) -> str:
     for previous, word in zip(["", *argv], argv, strict=False):
         if _SECRET_FLAG.fullmatch(previous) and not word.startswith("--"):
             words.append("***")
-        elif assignment := _SECRET_ASSIGNMENT.fullmatch(word):
+        elif not _SCRIPT_FLAG.fullmatch(previous) and (
+            assignment := _SECRET_ASSIGNMENT.fullmatch(word)
+        ):
             words.append(f"{assignment[1]}***")
         else:
             # The first word is left bare: a process that sets its title puts all of it there.
@@ -51,8 +68,9 @@ def command_line(argv: Sequence[str]) -> str:
 def suggest(word: str, choices: Iterable[str]) -> str:
     import difflib  # Only a mistake pays for it.
 
-    close = difflib.get_close_matches(word.lower(), list(choices), 1)
-    return f' (did you mean "{close[0]}"?)' if close else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), spellings, 1)
+    return f' (did you mean "{spellings[close[0]]}"?)' if close else ""
 
 
 def no_such_service(word: str, known: Iterable[str]) -> str:

@@ -3,10 +3,23 @@
 import re
 import signal
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(rf"{_NUMBER}\s*(ms|sec|min|[smhd])\s*")
-_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?))?(b?)")
+_NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_DURATION_PART = re.compile(rf"{_NUMBER}\s*+({'|'.join(_SECONDS)})(?![a-z])\s*+")
+_HOST = re.compile(
+    r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)?|\[[\da-fA-F:.]+(?:%[\w.-]+)?\]", re.ASCII
+)
+_SIZE = re.compile(rf"{_NUMBER}\s*+(?:([kmgt])(i?))?(b?)")
 _NAME = re.compile(r"\w[\w-]*")
 _LONGEST = 3650 * 86400
 _LONGEST_NAME = 48
@@ -19,10 +32,10 @@ def _shown(value: object) -> str:
 def duration(value: object) -> float:
     text = str(value).strip().lower()
     if isinstance(value, float):
-        seconds = value
+        seconds = float(value)
     elif re.fullmatch(_NUMBER, text):
         seconds = float(text)
-    elif text and not _DURATION_PART.sub("", text):
+    elif re.fullmatch(f"(?:{_DURATION_PART.pattern})+", text):
         seconds = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(text))
     else:
         seconds = -1
@@ -32,11 +45,16 @@ def duration(value: object) -> float:
 
 
 def size(value: object) -> int:
-    if not (match := _SIZE.fullmatch(str(value).strip().lower())):
+    count = -1.0
+    if isinstance(value, float):
+        count = value
+    elif match := _SIZE.fullmatch(str(value).strip().lower()):
+        number, prefix, binary, suffix = match.groups()
+        base = 1000 if suffix and not binary else 1024  # A bare "2G" is binary, as for systemd.
+        count = float(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    if not 0 <= count < 1 << 63:
         raise ValueError(f'{_shown(value)} is not a size (write bytes, "512MiB" or "2GiB")')
-    number, prefix, binary, suffix = match.groups()
-    base = 1000 if suffix and not binary else 1024  # A bare "2G" is binary, as for systemd.
-    return int(float(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    return int(count)
 
 
 def signal_number(value: object) -> int:
@@ -54,8 +72,9 @@ def signal_number(value: object) -> int:
 
 def address(value: object, default_host: str = "127.0.0.1") -> tuple[str, int]:
     host, _, port = str(value).strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536) or re.search(r"[\s/]", host):
-        raise ValueError(f'{_shown(value)} is not an address (write "HOST:PORT")')
+    if not (re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host)):
+        form = "[IPV6]:PORT" if ":" in host and "/" not in host else "HOST:PORT"
+        raise ValueError(f'{_shown(value)} is not an address (write "{form}")')
     return host.strip("[]") or default_host, int(port)
 
 
