@@ -1,5 +1,7 @@
 """The commands that set up and tidy: check and prune."""
 
+import collections
+
 import click
 
 from nodectl.cli import options, render
@@ -61,10 +63,12 @@ def check(as_json: bool) -> int:
             }
         )
         return 0
-    groups = [spec.group for spec in specs]
-    names = {g: f"{g} ({n})" if (n := groups.count(g)) > 1 else g for g in missing}
+    counts = collections.Counter(spec.group for spec in specs)
+    names = {group: f"{group} ({count})" if count > 1 else group for group, count in counts.items()}
     render.say(
-        f"{typed.config}: ok" if typed.config else "no config: `start` gives a private Ray head",
+        text.printable(f"{typed.config}: ok")
+        if typed.config
+        else "no config: `start` gives a private Ray head",
         f"start order:   {' → '.join(', '.join(names[g] for g in stage) for stage in stages)}",
         f"longest stop:  {text.duration(longest)} until the last SIGKILL",
         *(text.printable(f"warning: {warning}") for warning in warnings),

@@ -1,17 +1,23 @@
 """A whole node's config."""
 
-import graphlib
 import os
+import re
 import tomllib
 from typing import Any, get_args
 
-from nodectl.config import ray, services, table
+from nodectl.config import limits, ray, services, table
 from nodectl.config.table import ConfigError, Table
 from nodectl.config.variables import Scope
-from nodectl.core import order, text, units
+from nodectl.core import order, units
 from nodectl.core.spec import Containment, Invocation, LogCap, NodeSpec, ServiceSpec
 
 MOST_INSTANCES = 2000
+_LARGEST_EXPANSION = 16 << 20
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){200}""")
+_LOOKALIKES = {
+    "curly quotes": "\u2018\u2019\u201c\u201d",
+    "an invisible character": "\xa0\u200b\ufeff",
+}
 COMMAND = "command"
 """The name of the service that `run -- COMMAND` adds."""
 
@@ -19,7 +25,11 @@ COMMAND = "command"
 def load(invocation: Invocation) -> NodeSpec:
     """Raises `ConfigError` with every fault."""
     faults: list[str] = []
-    spec = read(Table(_parse(invocation.config), invocation.config or "", "", faults), invocation)
+    try:
+        root = Table(_parse(invocation.config), invocation.config or "", "", faults)
+        spec = read(root, invocation)
+    except RecursionError:
+        raise ConfigError([f"{invocation.config}: is nested too deeply"]) from None
     if faults:
         raise ConfigError(faults)
     return spec
@@ -27,19 +37,32 @@ def load(invocation: Invocation) -> NodeSpec:
 
 def _parse(path: str | None) -> dict[str, Any]:
     try:
-        return tomllib.loads(table.read_text(path)) if path else {}
+        content = table.read_text(path) if path else ""
+        if _ENDLESS_KEY.search(content):  # tomllib takes quadratic time and memory over one.
+            raise RecursionError
+        return tomllib.loads(content, parse_float=table.Decimal)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError([f"{path}: is not valid TOML: {error}"]) from None
-    except RecursionError:
-        raise ConfigError([f"{path}: is nested too deeply"]) from None
+        raise ConfigError([f"{path}: is not valid TOML: {error}{_hint(content, error)}"]) from None
     except ValueError as error:
         raise ConfigError([f"{path}: {error}"]) from None
+
+
+def _hint(content: str, error: tomllib.TOMLDecodeError) -> str:
+    """For the mistakes that cannot be seen, or that other formats allow."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = content.split("\n")[int(place[1]) - 1 if place else -1]
+    for what, characters in _LOOKALIKES.items():
+        if set(characters) & set(line):
+            return f"; the line holds {what}"
+    if re.search(r"=\s*+(?:[A-Za-z/~$]|[\d.]++[A-Za-z:])", re.sub(r'"[^"]*"', '""', line)):
+        return "; text needs quotes, and true and false are in lower case"
+    return ""
 
 
 def read(root: Table, invocation: Invocation) -> NodeSpec:
     node = root.table("node")
     scope = _scope(invocation)
-    log = services.read_log(node.table("log"), scope, LogCap())
+    log = limits.read_log(node.table("log"), scope, LogCap())
     found = _read_ray(root, invocation, log) + _read_services(root, invocation, log)
     _check_together(root, found, invocation)
     specs = [spec for spec, _ in found]
@@ -51,7 +74,8 @@ def read(root: Table, invocation: Invocation) -> NodeSpec:
         try:
             return parse(override) if override else configured
         except ValueError as error:
-            raise ConfigError([f"{origin}: {error}"]) from None
+            root.fault_outside(f"{origin}: {error}")
+            return configured
 
     default, variable = NodeSpec(()), "NODECTL_CONTAINMENT"
     containments = table.choice(get_args(Containment))
@@ -94,6 +118,7 @@ def _read_services(
 ) -> list[tuple[ServiceSpec, Table]]:
     every = root.table("services")
     found: list[tuple[ServiceSpec, Table]] = []
+    room = _LARGEST_EXPANSION
     for group in every.data:
         source = every.table(group)
         try:
@@ -104,13 +129,17 @@ def _read_services(
         if not isinstance(every.data[group], dict):
             continue
         replicas = source.get("replicas", _scope(invocation).expanded(table.whole(1)))
-        if len(found) + (replicas or 1) > MOST_INSTANCES:
-            where = f"{invocation.config}: services.{group}"
-            raise ConfigError([f"{where}: a node runs at most {MOST_INSTANCES:,} instances"])
+        if len(found) + (replicas or 1) + ("ray" in root.data) > MOST_INSTANCES:
+            source.refuse(f"a node runs at most {MOST_INSTANCES:,} instances")
+        earlier_faults = root.fault_count
         for replica in range(replicas or 1):
             name = f"{group}.{replica}" if replicas else group
             scope = _scope(invocation, NODECTL_SERVICE=name, NODECTL_REPLICA=str(replica))
             found.append((services.read_service(source, name, group, scope, log), source))
+            if replica == 0 and (room := room - len(repr(found[-1][0])) * (replicas or 1)) < 0:
+                source.refuse("with replicas and variables filled in, the config is over 16 MiB")
+            if root.fault_count > earlier_faults:  # The other replicas would only repeat them.
+                break
     return found
 
 
@@ -119,17 +148,19 @@ def _check_together(
 ) -> None:
     after = order.graph(spec for spec, _ in found)
     for spec, source in found:
+        if spec.name not in (spec.group, f"{spec.group}.0"):
+            continue
         for earlier in spec.after:
             if earlier not in after:
-                source.fault("after", text.no_such_service(earlier, after))
+                source.fault(
+                    "after", f'no service is named "{earlier}"{source.hint(earlier, after)}'
+                )
         # What an earlier service may yet create, or the node can do without, is left to its launch.
         certain = spec.command and spec.required and not spec.after
         if certain and (fault := services.missing(spec, invocation.env)):
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
-    try:
-        order.stages(after)
-    except graphlib.CycleError as error:
-        root.fault("services", f'"after" forms a cycle: {" after ".join(error.args[1][::-1])}')
+    if cycle := order.cycle(after):
+        root.fault("services", f'"after" forms a cycle: {" after ".join(cycle)}')
     if not (root.data.get("services") or found or invocation.command):
         root.fault("", "has nothing to run (add [ray] or [services.NAME])")
 
@@ -148,5 +179,5 @@ def _command(root: Table, others: list[ServiceSpec], invocation: Invocation) -> 
     if any(other.group == COMMAND for other in others):
         root.fault("services", f'the name "{COMMAND}" is taken by the COMMAND of `run`')
     if "/" not in spec.command[0] and (fault := services.missing(spec, invocation.env)):
-        raise ConfigError([fault[1]])
+        root.fault_outside(fault[1])
     return spec

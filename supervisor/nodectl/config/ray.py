@@ -1,6 +1,7 @@
 """The `[ray]` table, overridden by the words of `ray start` on the command line."""
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from nodectl.config import flags, services, table
+from nodectl.config import flags, probes, services, table
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
 from nodectl.core import units
@@ -37,10 +38,11 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
         args=words,
         address=_head_to_join(source, words),
         private=not _has_role(words),
-        watch=services.read_timing(source.table("live"), scope, default.watch),
+        watch=probes.read_timing(source.table("live"), scope, default.watch),
         retention=source.get("retention", scope.expanded(units.duration)),
     )
-    if ray.private and source.data.get("head") is False:
+    declined = source.get("head", scope.expanded(table.boolean)) is False
+    if ray.private and declined and "address" not in source.data:
         source.fault("head", 'is false, so an "address" to join is needed')
     executable = source.get("executable", scope.command) or _find_ray(spec, invocation)
     if not executable and "executable" not in source.data:
@@ -72,7 +74,16 @@ def _configured_words(source: Table, scope: Scope, overridden: bool) -> tuple[st
         words.append(f"--address={address}")
     if resources := source.get("resources", lambda value: _resources(value, scope)):
         words.append(f"--resources={json.dumps(resources)}")
-    return flags.merge(words, source.get("args", scope.words, ()))
+    return flags.merge(words, source.get("args", lambda value: _args(scope.words(value)), ()))
+
+
+def _args(words: tuple[str, ...]) -> tuple[str, ...]:
+    if words and not words[0].startswith("-"):
+        raise ValueError(f'"{words[0]}" is not a flag (write the words that follow `ray start`)')
+    for name in map(flags.name, flags.split(words)):
+        if " " in name:
+            raise ValueError(f'"{name}" is one word (write "{"=".join(name.split(None, 1))}")')
+    return words
 
 
 def _head_to_join(source: Table, words: Sequence[str]) -> str | None:
@@ -102,9 +113,13 @@ def _resources(value: object, scope: Scope) -> dict[str, float]:
     amounts = {}
     for name, amount in table.mapping(value).items():
         text = scope.expand(table.scalar(amount))
-        if not text.replace(".", "", 1).isdigit():
+        try:
+            number = float(text)
+        except ValueError:
+            number = -1
+        if not 0 <= number < math.inf:
             raise ValueError(f'the amount of "{name}" must be a number from 0 up')
-        amounts[name] = float(text) if "." in text else int(text)
+        amounts[name] = int(number) if number.is_integer() else number
     return amounts
 
 

@@ -4,20 +4,36 @@ import codecs
 import os
 import stat
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
-from nodectl.core import text
+from nodectl.core import text, units
 
 T = TypeVar("T")
 D = TypeVar("D")
 
 LARGEST_FILE = 1 << 20
+_MOST_HINTS = 100
 
 
 class ConfigError(Exception):
     def __init__(self, faults: Iterable[str]) -> None:
-        self.faults = [text.printable(fault) for fault in dict.fromkeys(faults)]
+        self.faults = [text.printable(_abridged(fault)) for fault in dict.fromkeys(faults)]
         super().__init__("\n".join(self.faults))
+
+
+def _abridged(fault: str) -> str:
+    """Keeps the place, which comes first, and the remedy, which comes last."""
+    return fault if len(fault) <= 1000 else f"{fault[:700]}…{fault[-200:]}"
+
+
+class Decimal(float):
+    """A TOML float that remembers its spelling, since as a variable 3.10 is not 3.1."""
+
+    def __init__(self, written: str) -> None:
+        self._written = written.replace("_", "")
+
+    def __repr__(self) -> str:
+        return self._written
 
 
 def read_text(path: str) -> str:
@@ -48,11 +64,29 @@ class Table:
         self._path = path
         self._faults = faults
         self._asked: set[str] = set()
-        self._tables: list[Table] = []
+        self._tables: dict[str, Table] = {}
 
     def fault(self, key: str, message: str) -> None:
         where = ".".join(filter(None, [self._path, key]))
         self._faults.append(": ".join(filter(None, [self._file, where, message])))
+
+    def fault_outside(self, message: str) -> None:
+        """For what was typed, or set in the environment."""
+        self._faults.append(message)
+
+    def refuse(self, message: str) -> NoReturn:
+        """For a fault after which reading on would take too long."""
+        self.fault("", message)
+        raise ConfigError(self._faults)
+
+    @property
+    def fault_count(self) -> int:
+        """In the whole file so far."""
+        return len(self._faults)
+
+    def hint(self, word: str, choices: Iterable[str]) -> str:
+        # The search is slow, and nobody reads the hints of a thousand faults.
+        return text.suggest(word, choices) if self.fault_count < _MOST_HINTS else ""
 
     @overload
     def get(self, key: str, parse: Callable[[Any], T]) -> T | None: ...
@@ -70,21 +104,22 @@ class Table:
             return default
 
     def table(self, key: str) -> "Table":
-        path = f"{self._path}.{key}".lstrip(".")
-        self._tables.append(Table(self.get(key, mapping, {}), self._file, path, self._faults))
-        return self._tables[-1]
+        if key not in self._tables:
+            path = f"{self._path}.{key}" if self._path else key
+            self._tables[key] = Table(self.get(key, mapping, {}), self._file, path, self._faults)
+        return self._tables[key]
 
     def close(self) -> None:
         """Complain of every key, here and below, that nobody asked for."""
         for key in [key for key in self.data if key not in self._asked]:
-            hint = text.suggest(key, self._asked) or f" (known: {', '.join(sorted(self._asked))})"
+            hint = self.hint(key, self._asked) or f" (known: {', '.join(sorted(self._asked))})"
             self.fault("", f'unknown key "{key}"{hint}')
-        for table in self._tables:
+        for table in self._tables.values():
             table.close()
 
     def keys(self) -> set[str]:
         """The paths of all keys asked for, here and below."""
-        below = {key for table in self._tables for key in table.keys()}  # noqa: SIM118
+        below = {key for table in self._tables.values() for key in table.keys()}  # noqa: SIM118
         return {f"{self._path}.{key}".lstrip(".") for key in self._asked} | below
 
 
@@ -120,7 +155,9 @@ def string(value: object) -> str:
 
 def scalar(value: object) -> str:
     """Text, or a number or boolean as it was written."""
-    return str(value).lower() if isinstance(value, int | float) else string(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return repr(value) if isinstance(value, int | float) else string(value)
 
 
 def strings(value: object) -> list[str]:
@@ -129,12 +166,18 @@ def strings(value: object) -> list[str]:
 
 def whole(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        digits = str(value).strip().removesuffix(".0")
+        digits = str(float(value) if isinstance(value, float) else value).strip().removesuffix(".0")
         if not (digits.isascii() and digits.isdigit() and least <= int(digits) < 1 << 63):
             raise ValueError(f"expected a whole number from {least} up, not {value!r}")
         return int(digits)
 
     return parse
+
+
+def positive(value: object) -> float:
+    if (seconds := units.duration(value)) <= 0:
+        raise ValueError("must be longer than 0")
+    return seconds
 
 
 def choice(choices: Collection[str]) -> Callable[[object], Any]:

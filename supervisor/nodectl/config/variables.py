@@ -1,6 +1,5 @@
-"""`${NAME}`, `${NAME:-default}`, `$$` and `~`, and the files that define variables."""
+"""`${NAME}`, `${NAME:-default}`, `$$` and `~`, in values, paths and commands."""
 
-import io
 import os
 import re
 import shlex
@@ -14,6 +13,19 @@ T = TypeVar("T")
 _REFERENCE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
 _BODY = re.compile(r"([A-Za-z_][\w.]*)(?::-(.*))?", re.DOTALL)
 _LONGEST_VALUE = 1 << 17  # The kernel's limit for one argument or variable.
+_MOST_SUBSTITUTED = 1 << 21
+STAND_IN = "1"
+"""For a variable that is at fault, so that its uses are not reported as well."""
+
+
+def is_name(name: str) -> bool:
+    return bool(name) and "=" not in name and "\0" not in name
+
+
+def fitting(value: str) -> str:
+    if len(value.encode(errors="replace")) >= _LONGEST_VALUE:
+        raise ValueError("is longer than the 128 KiB that Linux allows")
+    return value
 
 
 class Scope:
@@ -24,6 +36,7 @@ class Scope:
         self._pending: dict[str, str] = {}
         self.defined: dict[str, str] = {}
         self.folder = folder
+        self._room = _MOST_SUBSTITUTED
 
     def declare(self, templates: Mapping[str, str]) -> None:
         """Announce variables, so that they may refer to each other in any order."""
@@ -34,16 +47,13 @@ class Scope:
             # Taken out first, so that PATH = "bin:${PATH}" finds the earlier value.
             template = self._pending.pop(name)
             try:
-                self.defined[name] = self.expand(template)
+                self.defined[name] = self.word(template)
             except RecursionError:
                 raise ValueError("variables are nested too deeply") from None
         return self.defined.get(name, self._inherited.get(name))
 
     def expand(self, template: str) -> str:
-        expanded = _REFERENCE.sub(self._substitute, template)
-        if len(expanded) >= _LONGEST_VALUE:
-            raise ValueError("is longer than the 128 KiB that Linux allows")
-        return expanded
+        return fitting(_REFERENCE.sub(self._substitute, template))
 
     def _substitute(self, reference: re.Match[str]) -> str:
         if reference[0] == "$$":
@@ -53,6 +63,9 @@ class Scope:
             raise ValueError(f"{reference[0]} is neither ${{NAME}} nor ${{NAME:-default}}")
         name, default = body.groups()
         value = self.lookup(name)
+        self._room -= len(value or "")  # Or a few lines that each double the last fill the memory.
+        if self._room < 0:
+            raise ValueError("the variables of this table expand to more than 2 MiB")
         if default is not None:
             return value or default
         if value is None:
@@ -60,7 +73,9 @@ class Scope:
         return value
 
     def expanded(self, parse: Callable[[Any], T]) -> Callable[[Any], T]:
-        return lambda value: parse(self.expand(value) if isinstance(value, str) else value)
+        return lambda value: parse(
+            self.expand(table.string(value)) if isinstance(value, str) else value
+        )
 
     def word(self, template: str) -> str:
         if template == "~" or template.startswith("~/"):
@@ -76,7 +91,7 @@ class Scope:
         if not isinstance(value, str):
             return tuple(map(self.word, table.strings(value)))
         # References are hidden from the split, since a default may hold spaces.
-        hidden = [reference[0] for reference in _REFERENCE.finditer(table.string(value))][::-1]
+        hidden = [found[0] for found in _REFERENCE.finditer(fitting(table.string(value)))][::-1]
         try:
             words = shlex.split(_REFERENCE.sub("\0", value))
         except ValueError as error:
@@ -92,30 +107,6 @@ class Scope:
         # Joined and not resolved: a virtual environment's python is a link that must stay one.
         program = os.path.join(self.folder, words[0].removeprefix("./"))
         return (program if "/" in words[0] else words[0], *words[1:])
-
-    def load_all(self, value: object) -> None:
-        """Define the variables of one env file, or of a list of them."""
-        for path in table.strings(value):
-            self._load(self.path(path))
-
-    def _load(self, path: str) -> None:
-        from dotenv.parser import parse_stream  # Most configs have no env file.
-
-        try:
-            for binding in parse_stream(io.StringIO(table.read_text(path))):
-                source = binding.original.string
-                line = binding.original.line + source[: -len(source.lstrip())].count("\n")
-                if binding.error or (binding.key and binding.value is None):
-                    raise ValueError(f"line {line} is not NAME=VALUE")
-                if binding.key and binding.value is not None:
-                    value = table.string(binding.value)
-                    literal = source.partition("=")[2].lstrip().startswith("'")
-                    # As in a shell, but "$$" stays: passwords hold it more often than escapes do.
-                    self.defined[binding.key] = (
-                        value if literal else self.expand(value.replace("$$", "$$$$"))
-                    )
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
 
 
 def _shell_syntax(command: str) -> str | None:

@@ -1,0 +1,15 @@
+# The start commands for Ray's cluster launcher: put these two keys in the file that you give to
+# `ray up`, and install nodectl beside Ray in its setup_commands. See docs/deployment.md.
+#
+# `ray up` looks for the words "ray start" here, and warns that Ray will not be started. It is.
+head_start_ray_commands:
+  - nodectl stop
+  - >-
+    ulimit -n "$(ulimit -Hn)";
+    nodectl start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - nodectl stop
+  - >-
+    ulimit -n "$(ulimit -Hn)";
+    nodectl start --address="$RAY_HEAD_IP:6379"

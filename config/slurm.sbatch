@@ -1,0 +1,57 @@
+#!/bin/bash
+# A Ray cluster on all the nodes of a Slurm job, for as long as COMMAND runs. The job ends with
+# COMMAND's exit code. Submit it with nodectl and Ray on PATH. See docs/deployment.md.
+#
+#   sbatch --nodes=4 slurm.sbatch python train.py
+#
+#SBATCH --job-name=ray
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --time=01:00:00
+# Slurm's own SIGKILL follows its SIGTERM by 30 s, too soon for a drain. So ask for a warning.
+#SBATCH --signal=B:TERM@120
+set -euo pipefail
+: "${1:?usage: sbatch slurm.sbatch COMMAND...}"
+
+# A name, a port and a token for this job alone, since jobs may share a machine.
+head=$SLURMD_NODENAME
+port=$((6400 + SLURM_JOB_ID % 1000))
+export NODECTL_NAME=job-$SLURM_JOB_ID RAY_AUTH_MODE=token
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN
+ray_flags=(--num-cpus="$SLURM_CPUS_PER_TASK")
+workers=$((SLURM_JOB_NUM_NODES - 1))
+
+on_workers() {
+  ((workers == 0)) || srun --overlap --exclude="$head" --nodes="$workers" --ntasks="$workers" \
+    --cpus-per-task="$SLURM_CPUS_PER_TASK" "$@"
+}
+
+stop_cluster() {
+  # The head goes last: a worker cannot drain without it.
+  on_workers nodectl stop --grace-period=50s || true
+  nodectl stop --grace-period=50s
+}
+trap stop_cluster EXIT
+trap 'exit 143' TERM
+
+nodectl start --head --port="$port" --include-dashboard=false "${ray_flags[@]}"
+export RAY_ADDRESS=$head:$port
+
+# `run`, since Slurm ends a step's processes with the step. It stays until `nodectl stop`.
+on_workers nodectl run --address="$RAY_ADDRESS" "${ray_flags[@]}" &
+
+joined() {
+  nodectl nodes --json | python -c 'import json, sys
+print(sum(node["state"] == "alive" for node in json.load(sys.stdin)["nodes"]))'
+}
+deadline=$((SECONDS + 300))
+until [[ $(joined) == "$SLURM_JOB_NUM_NODES" ]]; do
+  ((SECONDS < deadline)) || { echo "not all nodes joined within 5 minutes" >&2; exit 1; }
+  sleep 1
+done
+
+# In the background, since bash runs no trap while it waits for a command in the foreground.
+"$@" &
+wait $!
