@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from nodectl.host.folder import Folder
 
@@ -24,7 +24,7 @@ RestartSec=5
 RestartPreventExitStatus=2 4
 WatchdogSec=60
 
-# nodectl extends these for as long as a start or a drain may take.
+# nodectl extends these: a start to its --timeout, a stop to the end of its drain and SIGKILL.
 TimeoutStartSec=150
 TimeoutStopSec=60
 
@@ -40,6 +40,7 @@ WantedBy={target}
 """
 _NETWORK = "Wants=network-online.target\nAfter=network-online.target\n"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CONTROL = r"[\x00-\x1f\x7f]"
 
 CONFIG = """\
 [node]
@@ -70,18 +71,57 @@ def _quoted(word: str, *, expands: bool = True) -> str:
     if re.fullmatch(r"[\w@%$+=:,./-]+", word):
         return word
     word = word.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + re.sub(r"[\x00-\x1f]", lambda found: f"\\x{ord(found[0]):02x}", word) + '"'
+    return '"' + re.sub(_CONTROL, lambda found: f"\\x{ord(found[0]):02x}", word) + '"'
+
+
+def _program(python: str) -> list[str]:
+    script = f"{os.path.dirname(python)}/nodectl"
+    # In any other folder, the script's own way of finding its interpreter may be broken.
+    if re.fullmatch(r"[\w@+./-]+", script) and os.path.exists(script):
+        return [script]
+    # systemd refuses quotes and backslashes in a program's path, and expands no "$" there.
+    refused = re.search(rf"""["'\\$]|{_CONTROL}""", python)
+    return [
+        *(["/bin/sh", "-c", 'exec "$0" "$@"'] if refused else []),
+        python,
+        "-P",
+        "-m",
+        "nodectl",
+    ]
 
 
 def for_installation(
-    program: Sequence[str], name: str, config: str, folder: Folder, user: bool
+    python: str, config: str, folder: Folder, *, user: bool, per_host: bool = False
 ) -> str:
-    # systemd refuses quotes and backslashes in a program's path, and expands no "$" there.
-    plain = not re.search(r"""["'\\$\x00-\x1f]""", program[0])
-    words = program if plain else ["/usr/bin/env", *program]
-    path = _quoted(f"PATH={os.path.dirname(program[0])}:{_SYSTEM_PATH}", expands=False)
-    state = _quoted(os.path.dirname(folder.path))
-    return _render(" ".join(map(_quoted, words)), name, _quoted(config), state, path, user)
+    """With `per_host`, the state folder ends in the host's name: machines may share the unit."""
+    state = os.path.dirname(folder.path)
+    if per_host and os.path.basename(state) != "(none)":  # For no name, %H has one of its own.
+        state = "%H".join(_quoted(f"{os.path.dirname(state)}/%H").rsplit("%%H", 1))
+    else:
+        state = _quoted(state)
+    path = _quoted(f"PATH={os.path.dirname(python)}:{_SYSTEM_PATH}", expands=False)
+    command = " ".join(map(_quoted, _program(python)))
+    return _render(command, folder.name, _quoted(config), state, path, user)
+
+
+class Paths(NamedTuple):
+    config: str
+    folder: str
+
+
+def paths_in(exec_start: str) -> Paths | None:
+    """Read back from `systemctl show`, if the command is as we write it."""
+    found = re.search(
+        r" run --name (\S+) --config (/.*) --state-dir (/.*?) ; ignore_errors=", exec_start
+    )
+    if (
+        not found
+        or " --" in found[2] + found[3]
+        or "$" in "".join(found.groups()).replace("$$", "")
+    ):
+        return None
+    name, config, state = (word.replace("$$", "$") for word in found.groups())
+    return Paths(config, f"{state}/{name}")
 
 
 def shipped() -> dict[str, str]:

@@ -11,9 +11,12 @@ _CREDENTIALS = struct.Struct("iII")
 
 def tell_systemd(text: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
+        if text.startswith("STATUS="):  # It may quote a service, whose lines are no commands.
+            text = " ".join(text.replace("\0", " ").split())
+        data = text.encode(errors="replace")
         kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as sender:
-            sender.sendto(text.encode(), "\0" + address[1:] if address[0] == "@" else address)
+            sender.sendto(data, "\0" + address[1:] if address[0] == "@" else address)
 
 
 def watchdog_period() -> float | None:
