@@ -1,5 +1,6 @@
 """Whether this machine can hold a node in the way that its config asks for."""
 
+import os
 from collections.abc import Iterable
 
 from nodectl.config.table import ConfigError
@@ -7,12 +8,13 @@ from nodectl.core.spec import NodeSpec, ServiceSpec
 from nodectl.host import cgroups
 
 _KEYS = {"memory": "memory", "cpu": "cpu", "pids": "tasks"}
+_KEEPER = 'containment is set to "keeper"'
 _REMEDY = "run nodectl in a cgroup of its own, as systemd gives one with Delegate=yes"
 
 
 def establish(spec: NodeSpec, cgroup_name: str) -> tuple[str | None, str]:
     """Make the node's cgroup if it is to have one. Return it, and why there is or is none."""
-    cgroup, note = None, 'containment is set to "keeper"'
+    cgroup, note = None, _KEEPER
     if spec.containment != "keeper":
         try:
             cgroup = note = cgroups.create_node(cgroup_name)
@@ -32,14 +34,25 @@ def establish(spec: NodeSpec, cgroup_name: str) -> tuple[str | None, str]:
 
 def check_limits(specs: Iterable[ServiceSpec], cgroup: str | None, note: str) -> None:
     available = cgroups.controllers(cgroup) if cgroup else []
-    faults = []
-    for spec in specs:
-        for controller in {file.partition(".")[0] for file in spec.cgroup_limits} - {*available}:
-            table = spec.group if spec.ray else f"services.{spec.group}"
-            why = "our cgroup is not given it" if cgroup else note
-            faults.append(
-                f"{table}.limits.{_KEYS[controller]}: needs the {controller} controller"
-                f" of cgroup v2, but {why} ({_REMEDY})"
-            )
+    faults = [
+        f"{spec.group if spec.ray else f'services.{spec.group}'}.limits.{key}: needs the"
+        f" {controller} controller of cgroup v2, but {_why_missing(controller, cgroup, note)}"
+        for spec in specs
+        for controller, key in _KEYS.items()
+        if f"{controller}.max" in spec.cgroup_limits and controller not in available
+    ]
     if faults:
-        raise ConfigError(faults)
+        raise ConfigError(list(dict.fromkeys(faults)))  # Replicas have the same ones.
+
+
+def _why_missing(controller: str, cgroup: str | None, note: str) -> str:
+    if note == _KEEPER:
+        return f'{note} (use "auto")'
+    if cgroups.is_on_v1(controller):
+        return "this machine gives it to cgroup v1 (boot with systemd.unified_cgroup_hierarchy=1)"
+    if not cgroup:
+        return f"{note} ({_REMEDY})"
+    parent = os.path.dirname(cgroup)
+    if controller in cgroups.controllers(parent):
+        return f"other processes share {parent}, so it cannot be handed down ({_REMEDY})"
+    return f"{parent} is not given it (enable it in the cgroups above, as Delegate=yes does)"

@@ -67,17 +67,27 @@ def create_node(name: str) -> str:
 def remove_node(path: str) -> None:
     """Undo `create_node`, as far as no process stands in the way."""
     parent = os.path.dirname(path)
-    if str(os.getpid()) in _words(f"{path}/{_LEAF}/cgroup.procs"):
-        with contextlib.suppress(OSError):
-            for cgroup in (path, parent):
-                for name in _words(f"{cgroup}/cgroup.subtree_control"):
+    # Whoever stepped into the leaf may be dead by now. Until this is undone, no process can
+    # enter the parent.
+    if os.path.isdir(leaf := f"{path}/{_LEAF}"):
+        for cgroup in [*(folder for folder, _, _ in os.walk(path, topdown=False)), parent]:
+            for name in set(_CONTROLLERS) & set(_words(f"{cgroup}/cgroup.subtree_control")):
+                with contextlib.suppress(OSError):
                     _write(f"{cgroup}/cgroup.subtree_control", f"-{name}")
-            enter(parent)
+        for pid in _words(f"{leaf}/cgroup.procs"):  # Ours: a `start` may be waiting there still.
+            with contextlib.suppress(OSError):
+                _write(f"{parent}/cgroup.procs", pid)
     remove(path)
 
 
 def controllers(path: str) -> list[str]:
     return _words(f"{path}/cgroup.controllers")
+
+
+def is_on_v1(controller: str) -> bool:
+    """A controller serves one hierarchy alone."""
+    lines = os.fsdecode(read_file("/proc/self/cgroup")).splitlines()
+    return any(controller in line.split(":")[1].split(",") for line in lines)
 
 
 def create_run(path: str, limits: Mapping[str, str]) -> None:
