@@ -306,6 +306,7 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         (A.replace("sleep", "slep"), 'services.a.command: there is no program "slep" on PATH'),
         (A.replace("sleep", "./nodectl.toml"), "is not executable (chmod +x it)"),
         (A.replace("1", "1 && b"), '"&&" needs a shell'),
+        (A.replace(" 1", "\xa01"), "services.a.command: holds a no-break space"),
         (A.replace("1", "'1"), "cannot be split into words: no closing quotation"),
         (A.replace("1", "\\u0000"), "holds a NUL character"),
         (A.replace("1", "${A"), "${A is neither ${NAME} nor ${NAME:-default}"),

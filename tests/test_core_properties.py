@@ -6,7 +6,7 @@ import math
 from random import Random
 
 import msgspec
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from nodectl.core import events as e
@@ -385,6 +385,8 @@ def test_a_stop_goes_in_reverse_order_and_within_the_longest_stop(seed):
 
 @seeded(200)
 @given(st.integers(0, 2**32))
+@example(1716)  # Replicas left by earlier configs form a cycle.
+@example(2998)  # The order changes under a stop.
 def test_after_any_reloads_the_node_runs_the_last_config(seed):
     random = Random(seed)
     plain = {"essential": False, "type": "simple"}

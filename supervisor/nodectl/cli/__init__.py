@@ -10,7 +10,9 @@ import sys
 
 def main() -> None:
     if os.getpid() == 1:  # For PID 1 the kernel drops a signal that has no handler.
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        # A node that is stopped before it began has stopped cleanly. A COMMAND has not run.
+        serves = {"run", "--block"} & {*sys.argv} and "--" not in sys.argv
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0 if serves else 1))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if sys.platform != "linux":
         sys.exit("nodectl: only Linux is supported")

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 _REFERENCE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
 _BODY = re.compile(r"([A-Za-z_][\w.]*)(?::-(.*))?", re.DOTALL)
+_PASTED_SPACE = re.compile("[\xa0\u2007\u202f]")
 _LONGEST_VALUE = 1 << 17  # The kernel's limit for one argument or variable.
 _MOST_SUBSTITUTED = 1 << 21
 STAND_IN = "1"
@@ -90,6 +91,8 @@ class Scope:
         """A list, or a string split as a shell would. What is substituted stays one word."""
         if not isinstance(value, str):
             return tuple(map(self.word, table.strings(value)))
+        if _PASTED_SPACE.search(_unquoted(value)):
+            raise ValueError("holds a no-break space (type a plain one, or put the word in quotes)")
         # References are hidden from the split, since a default may hold spaces.
         hidden = [found[0] for found in _REFERENCE.finditer(fitting(table.string(value)))][::-1]
         try:
@@ -109,7 +112,10 @@ class Scope:
         return (program if "/" in words[0] else words[0], *words[1:])
 
 
+def _unquoted(command: str) -> str:
+    return re.sub(r"""'[^']*+'?|"(?:\\.|[^"\\])*+"?|\\.""", "_", command)
+
+
 def _shell_syntax(command: str) -> str | None:
-    unquoted = re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "_", command)
-    found = re.search(r"(?<!\S)(&&|\|\|?|&|;|[12]?>>?|<|2>&1)(?!\S)", unquoted)
+    found = re.search(r"(?<!\S)(&&|\|\|?|&|;|[12]?>>?|<|2>&1)(?!\S)", _unquoted(command))
     return found[1] if found else None

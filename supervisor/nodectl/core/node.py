@@ -88,7 +88,7 @@ def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
 def latest_graph(services: Iterable[Service]) -> order.Graph:
     """As the config last had it. Unlike that of the running specs, it never has a cycle."""
     retired_first = sorted(services, key=lambda service: not service.retired)
-    return order.graph(service.successor or service.spec for service in retired_first)
+    return order.untangled(order.graph(s.successor or s.spec for s in retired_first))
 
 
 class _Turn:
@@ -248,4 +248,5 @@ class _Turn:
 def _at_gate(service: Service) -> tuple[bool, ...]:
     """All that `open_gates` looks at."""
     ending = service.order is not None and not service.survived
-    return service.ready, service.wanted, service.awaits_start, service.awaits_stop, ending
+    waits = service.awaits_start, service.awaits_stop
+    return service.ready, service.wanted, *waits, ending, service.successor is not None

@@ -76,6 +76,14 @@ def cycle(after: Graph) -> list[str]:
     return []
 
 
+def untangled(after: Graph) -> Graph:
+    """Less one link of each cycle. In the middle of a reload, old and new specs can form them."""
+    links = {group: list(earlier) for group, earlier in after.items()}
+    while found := cycle(links):
+        links[found[0]].remove(found[1])
+    return links
+
+
 def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
     """All that these groups come after, directly or not."""
     found: set[str] = set()
@@ -156,8 +164,5 @@ def _within(
 
 def longest_stop(specs: Collection[ServiceSpec]) -> float:
     """From a bare stop to its last SIGKILL."""
-    after = graph(specs)
-    if cycle(after):  # Of old and new specs, in the middle of a reload. Take them one by one.
-        return sum(spec.stop.drain_timeout + spec.stop.timeout + _HANDOVER for spec in specs)
-    orders = plan(specs, after, StopRequest(by=""), 0.0)
+    orders = plan(specs, untangled(graph(specs)), StopRequest(by=""), 0.0)
     return max((order.kill_at for order in orders.values()), default=0.0)

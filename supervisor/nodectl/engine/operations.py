@@ -214,7 +214,7 @@ class Operations:
 
     def _in_start_order(self, names: list[str]) -> list[str]:
         services = self.engine.node.services
-        stages = order.stages(order.graph((s.successor or s.spec) for s in services.values()))
+        stages = order.stages(core.latest_graph(services.values()))
         stage = {group: index for index, groups in enumerate(stages) for group in groups}
         return sorted(names, key=lambda name: stage[services[name].spec.group])
 
@@ -236,7 +236,7 @@ class Operations:
         if dry_run:
             return _result(0, "nothing changed", changes=changes)
         engine.record("request", None, f"{by} asked to reload", by=by, changes=changes)
-        earlier = {name: service.number for name, service in engine.node.services.items()}
+        earlier = engine.node.departed | {n: s.number for n, s in engine.node.services.items()}
         self._ask(e.Reloaded(spec.services, by))
         engine.tell_budget()
         touched = self._services([*difference.added, *difference.restarted])
