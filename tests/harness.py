@@ -266,7 +266,7 @@ class Node:
             return answer.status, answer.read().decode()
 
     def own_log(self):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, KeyError):
             return (self.state / "nodectl.log").read_text()
         return ""
 
@@ -280,3 +280,23 @@ class Node:
             for child in self._children:
                 with child:
                     child.kill()
+
+
+@contextlib.contextmanager
+def running(*argv, **options):
+    """A process of the test's own, killed afterwards."""
+    with subprocess.Popen(argv, text=True, **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+@contextlib.contextmanager
+def held(mode, tid):
+    """See tools/hold.py."""
+    with running(
+        sys.executable, TOOLS / "hold.py", mode, str(tid), stdout=subprocess.PIPE
+    ) as tracer:
+        assert tracer.stdout.readline() == "held\n"
+        yield

@@ -1,0 +1,128 @@
+"""Output: kept as it was written, capped, followed and mirrored. And the event history."""
+
+import json
+import os
+import re
+import signal
+import time
+
+from harness import SLEEP, python, shell, strangers, taking, wait_for
+from nodectl.store import history
+
+WAIT_FOR_GO = "until [ -e go ]; do sleep 0.02; done"
+
+
+def oneshot(code, **table):
+    return {"command": python(code), "type": "oneshot", **table}
+
+
+def test_a_log_is_the_bytes_that_were_written(node):
+    written = "bytes(range(256)) * 100 + b'x' * (3 << 20)"
+    node.start(one=oneshot(f"import sys; sys.stdout.buffer.write({written})"))
+    node("stop")
+    expected = bytes(range(256)) * 100 + b"x" * (3 << 20)
+    assert node("logs", "one", text=False).stdout == expected
+    assert (node.state / "logs" / "one.log").read_bytes() == expected
+    assert node("logs", text=False).stdout.count(b"x") == expected.count(b"x")
+
+
+def test_logs_rotate_under_their_cap_and_keep_the_newest(node):
+    cap = {"size": "10KiB", "total": "30KiB"}
+    node.start(one=oneshot("for n in range(50000): print(n)", log=cap))
+    assert sum(path.stat().st_size for path in (node.state / "logs" / "one").iterdir()) <= 30 << 10
+    kept = node("logs", "one").stdout.split()[1:]
+    assert len(kept) > 3000
+    assert kept == [str(n) for n in range(50000 - len(kept), 50000)]
+    assert node("logs", "one", "-n", "2500").stdout.split() == kept[-2500:]
+    assert node("logs", "one", "-n", "0").stdout == ""
+
+
+def test_follow_crosses_rotations_and_restarts(node):
+    count = "n=$(cat n || echo 0); echo $((n + 1000)) > n; seq $n $((n + 999)); exec sleep 300"
+    (node.folder / "n").write_text("0")
+    node.start(one=shell(count) | {"log": {"size": "1KiB", "total": "1MiB"}})
+    follower = node.spawn("logs", "one", "-f")
+    for run in range(3):
+        assert [int(follower.stdout.readline()) for _ in range(1000)] == list(
+            range(run * 1000, run * 1000 + 1000)
+        )
+        node.client.restart("one")
+    follower.send_signal(signal.SIGINT)
+    assert follower.wait(10) == 130
+
+
+def test_logs_merge_by_time_and_take_since_and_timestamps(node):
+    node.start(
+        a=shell(f"echo early; {WAIT_FOR_GO}; echo late; exec sleep 300"),
+        b=shell("echo middle; exec sleep 300") | {"after": ["a"]},
+    )
+    between = (
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(now := time.time()))
+        + f"{now % 1:.6f}"[1:]
+    )
+    (node.folder / "go").touch()
+    wait_for(lambda: "late" in node.log("a"))
+    assert node("logs").stdout == "a | early\nb | middle\na | late\n"
+    assert node("logs", "--since", between).stdout == "a | late\n"
+    assert re.fullmatch(r"[\d-]{10} [\d:.]{12} middle\n", node("logs", "b", "-t").stdout)
+    assert 'no service is named "c"' in node("logs", "c", code=2).stderr
+
+
+def test_run_mirrors_output_with_names_and_logs_json_to_a_pipe(node):
+    node.configure(
+        a=oneshot("print('one'); print('two', end='')"),
+        b=shell("echo three >&2") | {"after": ["a"], "essential": True},
+    )
+    ran = node("run")
+    assert sorted(ran.stdout.splitlines()) == ["a | one", "a | two", "b | three"]
+    lines = [json.loads(line) for line in ran.stderr.splitlines()]
+    assert [line["service"] for line in lines if line["kind"] == "exit"] == ["a", "b"]
+
+
+def test_a_stalled_reader_blocks_nothing_and_the_loss_is_counted(node):
+    flood = "seq 3000000; touch done; exec sleep 300"
+    node.configure(one=shell(flood) | {"log": {"size": "100KiB", "total": "200KiB"}})
+    running = node.spawn("run")
+    wait_for((node.folder / "done").exists)
+    wait_for(lambda: node.service("one")["dropped_bytes"] > 20_000_000, describe=node.status)
+    with taking(at_most=8):
+        node("stop")
+        assert running.wait(5) == 0
+    assert not strangers()
+
+
+def test_output_into_a_closed_pipe_ends_quietly(node):
+    node.start(one=oneshot("for n in range(200000): print(n)"))
+    reader = node.spawn("logs")
+    reader.stdout.close()
+    assert reader.wait(20) == -signal.SIGPIPE
+    assert reader.stderr.read() == ""
+
+
+def test_events_tell_who_asked_each_signal_and_each_exit(node):
+    node.start(one=SLEEP)
+    follower = node.spawn("events", "-f", "-n", "1", "--json")
+    assert json.loads(follower.stdout.readline())["kind"] == "ready"
+    node("stop", "--reason", "moving house")
+    told = [json.loads(follower.stdout.readline()) for _ in range(4)]
+    assert [event["kind"] for event in told] == ["request", "signal", "exit", "stopped"]
+    assert (told[0]["by"], told[0]["reason"]) == ("root", "moving house")
+    follower.kill()
+    assert "root asked to stop the node: moving house" in node("events", "--since", "1h").stdout
+    assert node("events", "--since", "0s").stdout == ""
+
+
+def test_the_history_is_bounded_and_survives_a_torn_line(tmp_path):
+    path = str(tmp_path / "events.jsonl")
+    writer, follower = history.Writer(path), history.Reader(path)
+    followed = []
+    for number in range(3000):
+        writer.add("test", None, "x" * 5000, number=number)
+        followed += [event["number"] for event in follower.read()] if number % 100 == 99 else []
+    assert followed == list(range(3000))
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 9 << 20
+    os.truncate(path, os.path.getsize(path) - 10)
+    history.Writer(path).add("test", None, "after the cut", number=3000)
+    reader = history.Reader(path)
+    assert [event["number"] for event in reader.read()][-3:] == [2997, 2998, 3000]
+    assert reader.skipped == 1

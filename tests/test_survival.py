@@ -1,0 +1,241 @@
+"""The death of nodectl's own processes, damaged state, and upgrades."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nodectl
+from harness import (
+    SLEEP,
+    Workload,
+    is_alive,
+    kill,
+    python,
+    running,
+    shell,
+    strangers,
+    taking,
+    wait_for,
+)
+
+COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.002)")
+
+
+def own(node):
+    return [pid for role in ("launcher", "daemon", "keeper") for pid in node.pids(role=role)]
+
+
+def assert_unbroken(log):
+    numbers = log.split("\n")[:-1]
+    assert numbers == [str(n) for n in range(len(numbers))]
+
+
+def test_a_killed_daemon_is_replaced_and_nothing_is_lost(node):
+    exits = shell("until [ -e go ]; do sleep 0.02; done; exit 42") | {"restart": "never"}
+    node.start(counter=COUNTER, exits=exits)
+    before = node.status()
+    counter, exiting = (service["pid"] for service in before["services"])
+    os.kill(before["pids"]["launcher"], signal.SIGSTOP)  # Holds the gap open.
+    kill(before["pids"]["daemon"])
+    (node.folder / "go").touch()
+    wait_for(lambda: not is_alive(exiting))
+    with running(
+        "curl", "-s", f"http://{before['endpoints']['http']}/livez", stdout=subprocess.PIPE
+    ) as poll:
+        os.kill(before["pids"]["launcher"], signal.SIGCONT)
+        assert json.loads(poll.stdout.read()) == {"live": True}
+    assert node.service("exits")["last_exit"]["code"] == 42
+    assert node.service("counter")["pid"] == counter
+    node("stop")
+    assert_unbroken(node.log("counter"))
+    assert len(node.events("start")) == 2
+
+
+@pytest.mark.slow
+def test_a_hung_daemon_is_replaced(node):
+    node.start(one=SLEEP)
+    before = node.status()
+    os.kill(before["pids"]["daemon"], signal.SIGSTOP)
+    with taking(at_most=16, at_least=8):
+        assert node.service("one")["pid"] == before["services"][0]["pid"]
+    assert "the daemon was silent for 10s" in node("events").stdout
+
+
+@pytest.mark.parametrize("victims", [["daemon"], ["daemon", "launcher"]])
+def test_a_stop_in_progress_keeps_its_deadline(node, victims):
+    drain = ["sh", "-c", "echo >> drains; exec sleep 300"]
+    node.start(one=shell("trap '' TERM; exec sleep 300") | {"stop": {"drain": drain}})
+    pids = node.status()["pids"]
+    with taking(at_most=7, at_least=4):
+        stopping = node.spawn("stop", "-g", "4")
+        wait_for((node.folder / "drains").exists)
+        kill(*(pids[role] for role in victims))
+        assert stopping.wait(30) == 0, stopping.communicate()
+    assert not strangers()
+    assert (node.folder / "drains").read_text() == "\n"
+
+
+def test_after_the_launchers_death_start_adopts_and_stop_works_alone(contained):
+    node = contained
+    node.env["FLAVOUR"] = "first"
+    node.start(counter=COUNTER, other=shell("echo $FLAVOUR; exec sleep 300"))
+    before = node.status()
+    kill(before["pids"]["launcher"])
+    assert "UNSUPERVISED" in node("status", code=1).stdout
+    node.env["FLAVOUR"] = "second"
+    after = node.json("start")
+    assert [s["pid"] for s in after["services"]] == [s["pid"] for s in before["services"]]
+    assert after["endpoints"] == before["endpoints"]
+    node("restart", "other")
+    assert node.log("other") == "first\nfirst\n"
+    kill(*after["pids"].values())
+    assert "no process is left" in node("stop").stdout
+    assert not strangers()
+    assert_unbroken(node.log("counter"))
+
+
+def test_a_killed_keepers_processes_are_swept_and_the_service_restarts(contained):
+    workload = Workload(contained.folder, "double_fork")
+    contained.start(one=workload.service, counter=COUNTER)
+    wait_for(lambda: workload.reported("ready"))
+    old = contained.pids("one")
+    kill(old[0], contained.keeper("counter"))
+    last = contained.wait("one", restarts=1, ready=True)["last_exit"]
+    assert (last["cause"], last["code"]) == ("its keeper was killed", None)
+    assert not [pid for pid in old if is_alive(pid)]
+    assert workload.reported("graceful")
+    contained.wait("counter", restarts=1, ready=True)
+    assert_unbroken(contained.log("counter").partition("\n0\n")[0] + "\n")
+    assert not contained.events("warning")
+
+
+def test_an_orphan_with_no_mark_at_all_is_found_through_the_launcher(nodes):
+    node = nodes(env={"NODECTL_CONTAINMENT": "keeper"})
+    node.start(one=shell("(setsid env -i sleep 301 > /dev/null 2>&1 &); exec sleep 300"))
+    [hidden] = node.pids("one", "orphan")
+    kill(node.keeper("one"))
+    node.wait("one", restarts=1)
+    assert not is_alive(hidden)
+
+
+@pytest.mark.parametrize("command", ["stop", "start"])
+def test_when_all_ours_are_killed_what_can_be_proved_is_swept(contained, command):
+    node = contained
+    workloads = [Workload(node.folder, name) for name in ("double_fork", "setsid_child")]
+    node.start(a=workloads[0].service, b=workloads[1].service)
+    wait_for(lambda: all(workload.reported("ready") for workload in workloads))
+    old = node.pids()
+    kill(*own(node))
+    assert "not stopped cleanly" in node("status", code=3).stdout
+    proved = node.env["NODECTL_CONTAINMENT"] == "cgroup"
+    said = node(command, code=0 if proved or command == "start" else 4)
+    assert ("NOT PROVED" in said.stdout + said.stderr) != proved
+    assert not [pid for pid in old if is_alive(pid)]
+    assert all(workload.reported("graceful") for workload in workloads)
+
+
+def test_a_bystander_with_a_recorded_pid_survives(contained):
+    node = contained
+    node.start(one=SLEEP)
+    recorded = node.pids()
+    kill(*recorded)
+    bystanders = []
+    try:
+        for pid in recorded:
+            wait_for(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
+            Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+            bystanders.append(subprocess.Popen(SLEEP, start_new_session=True))
+        assert [bystander.pid for bystander in bystanders] == recorded
+        node("stop", code=None)
+        assert [bystander.poll() for bystander in bystanders] == [None] * len(recorded)
+        assert not node.events("signal")
+    finally:
+        for bystander in bystanders:
+            bystander.kill()
+            bystander.wait()
+
+
+@pytest.mark.parametrize("state_too", [True, False])
+def test_state_from_before_a_reboot_signals_nobody(nodes, state_too):
+    node = nodes(env={"NODECTL_CONTAINMENT": "keeper"})
+    node.start(one=SLEEP)
+    pid = node.service("one")["pid"]
+    kill(*own(node))
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    for path in node.state.rglob("*.json"):
+        path.write_text(path.read_text().replace(boot_id, "an-earlier-boot"))
+    if not state_too:
+        (node.state / "node.json").unlink()
+    node("stop")
+    assert is_alive(pid)
+    kill(pid)
+
+
+DAMAGE = {
+    "torn": lambda text: text[: len(text) // 2],
+    "corrupt": lambda text: text.replace('"services": {', '"services": {"x": 1, '),
+    "newer": lambda text: text.replace('"format": 1', '"format": 99'),
+}
+
+
+@pytest.mark.parametrize(
+    ("damage", "victims"),
+    [("torn", ["daemon"]), ("corrupt", ["daemon", "launcher"]), ("newer", ["daemon", "launcher"])],
+)
+def test_damaged_state_is_set_aside_and_the_keepers_still_adopted(node, damage, victims):
+    node.start(one=SLEEP)
+    before = node.status()
+    os.kill(before["pids"]["daemon"], signal.SIGSTOP)
+    path = node.state / "node.json"
+    path.write_text(damaged := DAMAGE[damage](path.read_text()))
+    kill(*(before["pids"][role] for role in victims))
+    node("start")
+    assert node.service("one")["pid"] == before["services"][0]["pid"]
+    [aside] = node.state.glob("node.json.unreadable-*")
+    assert aside.read_text() == damaged
+    assert str(aside) in node("events").stdout
+
+
+def test_stop_needs_no_state_at_all(contained):
+    contained.start(one=SLEEP)
+    kill(*contained.status()["pids"].values())
+    (contained.state / "node.json").write_text("")
+    assert "set aside" in contained("stop").stderr
+    assert not strangers()
+
+
+def test_upgrade_moves_to_new_code_only_if_it_starts(nodes, folder):
+    installed = folder / "installed" / "nodectl"
+    shutil.copytree(Path(nodectl.__file__).parent, installed)
+    node = nodes(env={"PYTHONPATH": str(installed.parent)})
+    node.start(counter=COUNTER)
+    before = node.status()
+
+    good = (installed / "host" / "keeper.py").read_text()
+    (installed / "ray" / "nodes.py").rename(folder / "nodes.py")
+    assert "the running version stays" in node("upgrade", code=1).stderr
+    assert node.status()["pids"] == before["pids"]
+
+    (folder / "nodes.py").rename(installed / "ray" / "nodes.py")
+    (installed / "__init__.py").write_text('__version__ = "99.0"\n')
+    (installed / "host" / "keeper.py").write_text(good.replace("nodectl-keeper", "newer-keeper"))
+    assert f"upgraded from {before['version']} to 99.0" in node("upgrade").stdout
+    after = node.status()
+    assert (after["version"], after["pids"]["launcher"]) == ("99.0", before["pids"]["launcher"])
+    assert after["services"][0]["pid"] == before["services"][0]["pid"]
+    assert_unbroken(node.log("counter"))
+    node("restart")
+    assert Path(f"/proc/{node.keeper('counter')}/comm").read_text() == "newer-keeper\n"
+
+
+def test_launcher_and_keepers_load_only_the_standard_library():
+    code = "import sys; before = set(sys.modules); import nodectl.host.launcher\n"
+    code += "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert set(loaded) - sys.stdlib_module_names == {"nodectl"}
