@@ -1,0 +1,115 @@
+"""The rows of the table: what is compared with what, and the target for it."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from results import Results
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def seconds(value: float) -> str:
+    return f"{_digits(value)} s" if value >= 1 else f"{_digits(value * 1000)} ms"
+
+
+def megabytes(value: float) -> str:
+    return f"{_digits(value / 1e6)} MB"
+
+
+def rate(value: float) -> str:
+    return f"{megabytes(value)}/s"
+
+
+def share(value: float) -> str:
+    return f"{value:.3%}"
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    source: str
+    """BENCHMARK.METRIC"""
+    unit: Callable[[float], str]
+    peer: str | None
+    """Without one, the target is for the figure itself and not for a ratio."""
+    at_most: float | None = None
+    at_least: float | None = None
+    subject: str = "nodectl"
+
+
+def _tenfold(work: str, metric: str, unit: Callable[[float], str], at_most: float) -> Row:
+    work = f"1,000 services against 100: {work}"
+    return Row(work, f"scale.{metric}", unit, "100 services", at_most, subject="1,000 services")
+
+
+ROWS = [
+    Row("Stop an idle Ray head", "head.stop", seconds, "ray stop", 0.45),
+    Row("Start a Ray head", "head.start", seconds, "ray start", 1.15),
+    Row("Raylet crash to task retried", "failover.retry", seconds, "Ray alone", 0.1),
+    Row("Memory, one Ray node", "head.memory", megabytes, "ray start --block", 0.75),
+    Row(
+        "Memory, one Ray node, after a scrape", "head.scraped", megabytes, "ray start --block", 0.75
+    ),
+    Row("Start 100 services, from cold", "fleet.start", seconds, "supervisord", 1.0),
+    Row("The same, until the last one runs", "fleet.running", seconds, "supervisord"),
+    Row("Stop 100 services", "fleet.stop", seconds, "supervisord", 1.0),
+    Row("Stop 100 services and the supervisor", "fleet.shutdown", seconds, "supervisord", 1.0),
+    Row("Status of 100 services", "fleet.status", seconds, "supervisord", 0.7),
+    Row("Memory, 100 services", "fleet.memory", megabytes, "supervisord"),
+    Row("Crash to replacement running", "crash.replace", seconds, "supervisord", 0.05),
+    Row("Log capture", "logs.rate", rate, "supervisord", at_least=1.5),
+    _tenfold("start", "start", seconds, 11),
+    _tenfold("stop", "stop", seconds, 11),
+    _tenfold("status", "status", seconds, 11),
+    _tenfold("memory", "memory", megabytes, 11),
+    # "No slower" and "no growth" need a margin, or two equal figures would miss half the time.
+    _tenfold("/readyz", "readyz", seconds, 1.05),
+    Row("Memory after 10,000 restarts", "restarts.memory", megabytes, "before", 1.01),
+    Row("Idle with 100 services, share of a core", "idle.cpu", share, None, 0.002),
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    row: Row
+    samples: dict[str, list[float]]
+
+    def median(self, contender: str) -> float:
+        return statistics.median(self.samples[contender])
+
+    @property
+    def score(self) -> float:
+        """What the target applies to."""
+        return self.median(self.row.subject) / (self.median(self.row.peer) if self.row.peer else 1)
+
+    @property
+    def used(self) -> float | None:
+        """The share of its allowance that the score takes. Above 1, the target is missed."""
+        if self.row.at_least:
+            return self.row.at_least / self.score
+        return self.score / self.row.at_most if self.row.at_most else None
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.used is None else "met" if self.used <= 1 else "missed"
+
+    @property
+    def ratio(self) -> str:
+        return _digits(self.score) if self.row.peer else ""
+
+    @property
+    def target(self) -> str:
+        sign, bound = ("≥", self.row.at_least) if self.row.at_least else ("≤", self.row.at_most)
+        if bound is None:
+            return ""
+        return f"{sign} {bound:g}" if self.row.peer else f"{sign} {bound * 100:g}%"
+
+
+def findings(results: Results) -> Iterator[Finding]:
+    for row in ROWS:
+        benchmark, metric = row.source.split(".")
+        if benchmark in results:
+            yield Finding(row, results[benchmark].samples[metric])
