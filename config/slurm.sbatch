@@ -28,10 +28,15 @@ on_workers() {
     --cpus-per-task="$SLURM_CPUS_PER_TASK" "$@"
 }
 
+command_pid=
 stop_cluster() {
+  # COMMAND gets 20 s to save its work while the cluster is still there.
+  if [[ $command_pid ]] && kill "$command_pid" 2>/dev/null; then
+    timeout 20 tail --pid="$command_pid" -f /dev/null || true
+  fi
   # The head goes last: a worker cannot drain without it.
-  on_workers nodectl stop --grace-period=50s || true
-  nodectl stop --grace-period=50s
+  on_workers nodectl stop --grace-period=45s || true
+  nodectl stop --grace-period=45s
 }
 trap stop_cluster EXIT
 trap 'exit 143' TERM
@@ -48,10 +53,14 @@ print(sum(node["state"] == "alive" for node in json.load(sys.stdin)["nodes"]))'
 }
 deadline=$((SECONDS + 300))
 until [[ $(joined) == "$SLURM_JOB_NUM_NODES" ]]; do
-  ((SECONDS < deadline)) || { echo "not all nodes joined within 5 minutes" >&2; exit 1; }
+  if ((SECONDS > deadline)) || ! kill -0 $! 2>/dev/null; then
+    echo "not all nodes joined the cluster" >&2
+    exit 1
+  fi
   sleep 1
 done
 
 # In the background, since bash runs no trap while it waits for a command in the foreground.
 "$@" &
-wait $!
+command_pid=$!
+wait "$command_pid"
