@@ -39,7 +39,8 @@ def test_a_service_gets_its_settings_and_nothing_of_ours(nodes, folder):
     status = dict(
         line.split(":\t") for line in Path(f"/proc/{pid}/status").read_text().splitlines()
     )
-    assert (status["Umask"], int(status["SigIgn"], 16), int(status["SigBlk"], 16)) == ("0027", 0, 0)
+    ignored = int(status["SigIgn"], 16) & ~(0b11 << 31)  # 32 and 33 are the C library's own.
+    assert (status["Umask"], ignored, int(status["SigBlk"], 16)) == ("0027", 0, 0)
     assert node.state.stat().st_mode & 0o777 == 0o700
 
 

@@ -84,7 +84,7 @@ def test_the_leader_has_half_the_time_to_itself(node):
 
 def test_services_stop_in_reverse_order_with_their_own_signal(node):
     def noting(name, pause):
-        script = f"trap 'sleep {pause}; echo {name} >> order; exit 9' INT; sleep 300 & wait"
+        script = f"trap 'sleep {pause}; echo {name} >> order; kill $!; exit 9' INT; sleep 300 & wait"
         return shell(script) | {"stop": {"signal": "int"}}
 
     node.start(

@@ -162,6 +162,8 @@ class Control:
                     return await work
                 except UsageError as error:
                     return {"code": 2, "message": str(error)}
+                finally:
+                    self._engine.save_if_changed()  # What we answer must hold for a new daemon.
 
         task = self._engine.spawn(operate())
         chosen = set(names)

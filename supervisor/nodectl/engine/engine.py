@@ -99,6 +99,8 @@ class Engine:
             self._arm(new)
             reports.note_change(self, old, new)
         self.touch()
+        if before.strict_until and not outcome.node.strict_until:
+            self.save()  # Or a new daemon would take the next crash for a failed start.
 
     def _announce_shutdown(self, first: bool) -> None:
         times = [s.order.kill_at for s in self.node.services.values() if s.order]
@@ -240,6 +242,10 @@ class Engine:
             self._saving.cancel()
             self._saving = None
         self._saving = self._saving or self._loop.call_later(seconds, self.save)
+
+    def save_if_changed(self) -> None:
+        if self._saving:
+            self.save()
 
     def save(self) -> bool:
         if self._saving:

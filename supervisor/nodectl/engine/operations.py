@@ -165,7 +165,7 @@ class Operations:
 
     async def shut_down(self, request: StopRequest, wait: bool) -> Result:
         engine = self.engine
-        if engine.node.shutdown and engine.node.shutdown.request.by != request.by:
+        if (first := engine.node.shutdown) and request != StopRequest(first.request.by):
             engine.record_request("stop", "the node too", request)
         self._ask(e.ShutdownAsked(request))
         if not wait:

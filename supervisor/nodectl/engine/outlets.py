@@ -89,8 +89,15 @@ class Mirror(Outlet):
         self._lines: dict[str, Lines] = {}
         self._stirred: dict[str, None] = {}
         self._finishing = False
-        self.dropped: dict[str, int] = {}
+        self._dropped: dict[str, int] = {}
         super().__init__(fd)
+
+    def dropped(self, name: str) -> int:
+        """With what rotation has taken while a write is still blocked."""
+        overtaken = 0
+        if name in self._stirred:
+            overtaken = Log(self._logs, name).start() - self._offsets.get(name, 0)
+        return self._dropped.get(name, 0) + max(overtaken, 0)
 
     def stir(self, name: str) -> None:
         self._stirred[name] = None
@@ -104,24 +111,22 @@ class Mirror(Outlet):
         while self._stirred:
             for name in list(self._stirred):  # A block of each in turn.
                 del self._stirred[name]
-                if self._copy_block(name):
-                    self._stirred[name] = None
+                self._copy_block(name)
         if self._finishing or not woken:
             for name, lines in self._lines.items():
                 self._write(lines.flush(_prefix(name)))
         held = any(lines.held for lines in self._lines.values())
         self._patience = _PARTIAL_LINE_WAIT if held else None
 
-    def _copy_block(self, name: str) -> bool:
+    def _copy_block(self, name: str) -> None:
         offset = self._offsets.get(name, 0)
         start, data = Log(self._logs, name).read(offset, 1 << 18)
-        self._offsets[name] = start + len(data)
-        lost = start - offset
+        if not data:
+            return
+        self._offsets[name], self._stirred[name] = start + len(data), None
+        self._dropped[name] = self._dropped.get(name, 0) + start - offset
         if self._write(self._lines.setdefault(name, Lines()).feed(data, _prefix(name))):
-            lost += len(data)
-        if lost:
-            self.dropped[name] = self.dropped.get(name, 0) + lost
-        return bool(data)
+            self._dropped[name] += len(data)
 
 
 def _prefix(name: str) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -31,7 +31,7 @@ class Views:
         self.engine = engine
         self.version = version
         self.endpoints = endpoints
-        self.unmirrored: dict[str, int] = {}
+        self.unmirrored: Callable[[str], int] = lambda service: 0
         self._health: tuple[int, Health] | None = None
 
     def health(self) -> Health:
@@ -119,7 +119,7 @@ class Views:
             "seconds_left": service.timer and round(max(service.timer - now, 0), 3),
             "detail": self._standing_detail(service),
             "last_exit": service.last_exit and reports.exit_fields(service.last_exit),
-            "dropped_bytes": dropped + self.unmirrored.get(name, 0),
+            "dropped_bytes": dropped + self.unmirrored(name),
         }
 
     def facts(self) -> dict[str, Any]:

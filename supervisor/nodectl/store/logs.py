@@ -23,6 +23,10 @@ class Log:
         self.name = name
         self._folder = f"{logs}/{name}"
 
+    def start(self) -> int:
+        """The offset of the oldest byte that is kept."""
+        return min(output.segments(self._folder), default=0)
+
     def end(self) -> int:
         return output.end_of(self._folder)
 
