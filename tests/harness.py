@@ -149,8 +149,9 @@ class Workload:
 
 
 class Node:
-    def __init__(self, folder, name, env=None, uid=None):
+    def __init__(self, folder, name, env=None, uid=None, program=NODECTL):
         self.name = name
+        self.program = program
         self.folder = folder
         self.uid = uid
         self.config = folder / f"{name}.toml"
@@ -200,7 +201,8 @@ class Node:
             "stderr": subprocess.PIPE,
             "text": True,
         }
-        child = subprocess.Popen([*under, NODECTL, *map(str, words)], **defaults | user | options)
+        argv = [*under, self.program, *map(str, words)]
+        child = subprocess.Popen(argv, **defaults | user | options)
         self._children.append(child)
         return child
 
