@@ -17,7 +17,9 @@ CLUSTER = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 QUICK_PROBES = {"interval": 0.3, "timeout": 1.5, "failures": 3}
 
 _PRELUDE = """
-import os, pathlib, signal, subprocess, sys, time, ray
+import functools, os, pathlib, signal, subprocess, sys, time, ray
+print = functools.partial(print, file=os.fdopen(os.dup(1), "w"), flush=True)
+os.dup2(2, 1)  # Ray has its say on standard output too.
 ray.init({options}, logging_level="ERROR", log_to_driver=False)
 folder = pathlib.Path({folder!r})
 def mark(name):
@@ -67,7 +69,7 @@ def driver(node, code):
 def output(child, seconds=90):
     out, err = child.communicate(timeout=seconds)
     assert child.returncode == 0, out + err
-    return out.strip().splitlines()[-1]
+    return out.strip()
 
 
 def runs_a_task(node):

@@ -91,7 +91,7 @@ def test_a_worker_waits_for_its_head_and_rejoins_its_replacement(nodes):
     worker.wait("ray", 90, ready=True, restarts=0)
     first = worker.status()["ray"]["node_id"]
     head("restart", "--force")
-    wait_for(lambda: (now := worker.status())["ready"] and now["ray"]["node_id"] != first, 120)
+    wait_for(lambda: (now := worker.status())["ready"] and now["ray"]["node_id"] != first, 45)
     assert rays.runs_a_task(head)
 
     current = head.folder / "ray" / "ray_current_cluster"

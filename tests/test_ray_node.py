@@ -263,13 +263,18 @@ def test_two_heads_started_at_once_do_not_clash(nodes):
 
 @pytest.mark.parametrize(
     ("flag", "reason"),
-    [("--bogus", "No such option"), ("--resources={oops", "--resources")],
+    [
+        ("--bogus", "No such option"),
+        ("--resources={oops", "not a valid JSON string"),
+        ("--object-store-memory=5", "the minimum allowed is"),
+    ],
 )
 def test_a_flag_that_ray_refuses_gives_its_reason(nodes, flag, reason):
     node = nodes(env={"RAY_AUTH_TOKEN": "0123456789abcdef"})
     said = node("start", "--head", flag, code=1).stderr
     assert reason in said.splitlines()[0]
     assert "Traceback" not in said
+    assert 'File "' not in said
     assert not strangers()
 
 

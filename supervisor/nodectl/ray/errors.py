@@ -9,9 +9,13 @@ from nodectl.core import text
 _MISMATCH = re.compile(
     r"Version mismatch.*?Ray: (\S+).*?Python: (\S+).*?Ray: (\S+).*?Python: (\S+)", re.DOTALL
 )
-_ERROR = re.compile(r"(?:[\w.]*(?:Error|Exception)|.* (?:ERR|PANIC) \S+ --):? (.+)")
-_SEVERE = re.compile(r"\[[^]]* [WECF] \d+ \d+\]")
+_COMPLAINT = re.compile(r".* (?:ERR|PANIC) \S+ -- (.+)")
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.+)")
+_TRACEBACK = ("  ", "Traceback (", "During handling of", "The above exception")
 _LOG_LINE = re.compile(r"\[[^]]* [IWECF] \d+ \d+\]")
+_TELLING = re.compile(r"\[[^]]* [WECF] \d+ \d+\]|.*(?:received SIGTERM|shutdown triggered)")
+# The second is what our own probe of the store leaves.
+_NOISE = re.compile(r"state-dump|Disconnecting client due to connection error")
 
 
 class CallError(Exception):
@@ -32,8 +36,13 @@ def mismatch(output: Sequence[str]) -> str | None:
 
 def reason(output: Sequence[str]) -> str | None:
     """Ray's own reason for a failed `ray start`."""
-    errors = [found[1] for line in output if (found := _ERROR.fullmatch(line))]
-    return errors[-1] if errors else output[-1] if output else None
+    complaints = [found[1] for line in output if (found := _COMPLAINT.fullmatch(line))]
+    exceptions = [found[1] for line in output if (found := _EXCEPTION.fullmatch(line))]
+    return next(iter([*complaints[:1], *exceptions[-1:], *output[-1:]]), None)
+
+
+def without_traceback(output: Sequence[str]) -> list[str]:
+    return [line for line in output if not line.startswith(_TRACEBACK)]
 
 
 def _end_of(path: str) -> list[str]:
@@ -54,8 +63,8 @@ def quote(paths: Sequence[str]) -> list[str]:
     quoted: list[str] = []
     for path in paths:
         lines = _end_of(path)
-        own = [line for line in lines if _LOG_LINE.match(line) and "state-dump" not in line]
-        severe = [line for line in own[:-4] if _SEVERE.match(line)]
-        if shown := text.last_lines("\n".join(severe[-4:] + own[-4:] or lines), 8):
+        own = [line for line in lines if _LOG_LINE.match(line) and not _NOISE.search(line)]
+        telling = [line for line in own[:-3] if _TELLING.match(line)]
+        if shown := text.last_lines("\n".join(telling[-5:] + own[-3:] or lines), 8):
             quoted += [f"{text.printable(path)}:", *shown]
     return quoted

@@ -40,6 +40,7 @@ class Health:
         self.raylet = raylet
         self.checks = {"raylet": Check(), "plasma": Check(), "gcs": Check()}
         self.listed_alive = True
+        self._times_unknown = 0
         self.draining = False
         self.others = 0
         """Live nodes beside this one."""
@@ -87,6 +88,7 @@ class Health:
         self._listed_at = time.monotonic()
         ours = next((node for node in nodes if node.id == self._node_id), None)
         self.listed_alive = ours is not None and ours.state != messages.NODE_DEAD
+        self._times_unknown = 0 if ours else self._times_unknown + 1
         self.draining |= ours is not None and ours.snapshot.state == messages.SNAPSHOT_DRAINING
         self.others = sum(n.state != messages.NODE_DEAD and n.id != self._node_id for n in nodes)
         return ours
@@ -123,6 +125,9 @@ class Health:
             allowed = self._allowed_failures(name)
             if allowed and check.failures >= allowed:
                 return self._silence(name)
+        # Left alone, the raylet may go on trying for a minute.
+        if self._times_unknown > 1 and not self.draining:
+            return f"the head at {self._gcs.address} was replaced, and does not know this node"
         return None
 
     def why_not_ready(self) -> str | None:
