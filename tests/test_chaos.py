@@ -7,7 +7,6 @@ import collections
 import contextlib
 import os
 import random
-import signal
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import SLEEP, TOOLS, kill, strangers, wait_for
+from harness import TOOLS, kill, strangers, wait_for
 from nodectl.client import NodectlError
 
 STEPS = int(os.environ.get("CHAOS_STEPS", "100"))
@@ -75,13 +74,13 @@ class Chaos:
         [action] = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
         # A step draws from its own generator, so what it finds cannot change the later steps.
         draw = random.Random(self.random.random())
+        if draw.random() < 0.4 and not self.ours("launcher"):  # Most steps should meet a live node.
+            self.start_node(draw)
         with contextlib.suppress(NodectlError):  # The node may be down, or going down.
             getattr(self, action)(draw)
         time.sleep(draw.choice([0, 0, 0.01, 0.05, 0.3]))
         assert not (self.node.folder / "duplicates").exists()
-        assert [bystander.poll() for bystander in self.bystanders].count(None) == len(
-            self.bystanders
-        )
+        assert all(bystander.poll() is None for bystander in self.bystanders)
         return action
 
     # What an operator does
@@ -146,7 +145,7 @@ class Chaos:
             with self.bystanders.popleft() as oldest:
                 oldest.kill()
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
-        self.bystanders.append(subprocess.Popen(SLEEP[:1] + ["3600"], start_new_session=True))
+        self.bystanders.append(subprocess.Popen(["sleep", "3600"], start_new_session=True))
 
     # What must hold
 
@@ -193,7 +192,7 @@ class Chaos:
     def close(self):
         for bystander in self.bystanders:
             with bystander:
-                bystander.send_signal(signal.SIGKILL)
+                bystander.kill()
 
 
 @pytest.mark.slow

@@ -84,8 +84,8 @@ def test_the_leader_has_half_the_time_to_itself(node):
 
 def test_services_stop_in_reverse_order_with_their_own_signal(node):
     def noting(name, pause):
-        script = f"trap 'sleep {pause}; echo {name} >> order; kill $!; exit 9' INT; sleep 300 & wait"
-        return shell(script) | {"stop": {"signal": "int"}}
+        script = f"trap 'sleep {pause}; echo {name} >> order; kill $!; exit 9' INT; "
+        return shell(script + "sleep 300 & wait") | {"stop": {"signal": "int"}}
 
     node.start(
         db=noting("db", 0),
