@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from nodectl.client import Client
-from nodectl.host import cgroups
+from nodectl.host import cgroups, procfs
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / "tests" / "tools"
@@ -59,11 +59,11 @@ def is_alive(pid):
 
 def kill(*pids):
     """SIGKILL, all as if at once, and wait until they are dead."""
+    victims = [process.identity for process in map(procfs.read, pids) if process]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signum)
-    wait_for(lambda: not any(map(is_alive, pids)))
+        for victim in victims:
+            procfs.send_signal(victim, signum)
+    wait_for(lambda: not any(map(procfs.find, victims)))
 
 
 def strangers():

@@ -17,6 +17,7 @@ import pytest
 
 from harness import TOOLS, kill, strangers, wait_for
 from nodectl.client import NodectlError
+from nodectl.host import procfs
 
 STEPS = int(os.environ.get("CHAOS_STEPS", "100"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
@@ -120,7 +121,10 @@ class Chaos:
     # What befalls a node
 
     def kill_service(self, draw):
-        self.kill_one(draw, [pid for pid, argv in self.others().items() if "-IS" in argv])
+        # With no keeper and no launcher, what is in a run's pipe goes with its last process.
+        children = procfs.by_parent(procfs.scan())
+        kept = [process for pid in self.ours("keeper") for process in procfs.below(pid, children)]
+        self.kill_one(draw, [process.pid for process in kept])
 
     def kill_keeper(self, draw):
         self.kill_one(draw, self.ours("keeper"))

@@ -115,6 +115,20 @@ def test_a_killed_keepers_processes_are_swept_and_the_service_restarts(contained
     assert not contained.events("warning")
 
 
+def test_output_outlasts_an_adopted_run_and_its_keeper(node):
+    script = "until [ -e go ]; do sleep 0.02; done; echo last words"
+    node.start(one=shell(script) | {"restart": "never"})
+    kill(*node.status()["pids"].values())
+    node("start")
+    leader, keeper = node.service("one")["pid"], node.keeper("one")
+    os.kill(keeper, signal.SIGSTOP)
+    (node.folder / "go").touch()
+    wait_for(lambda: not is_alive(leader))
+    kill(keeper)
+    node.wait("one", state="failed")
+    assert node.log("one") == "last words\n"
+
+
 def test_an_orphan_with_no_mark_at_all_is_found_through_the_launcher(nodes):
     node = nodes(env={"NODECTL_CONTAINMENT": "keeper"})
     node.start(one=shell("(setsid env -i sleep 301 > /dev/null 2>&1 &); exec sleep 300"))

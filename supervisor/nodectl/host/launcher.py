@@ -89,6 +89,10 @@ class Launcher:
         if self._handover["sole_reaper"] is None:
             # PID 1 inherits the orphans of `kubectl exec`, and `exec nodectl` a shell's children.
             self._handover["sole_reaper"] = os.getpid() != 1 and not self._reap()
+        for run in self._folder.known_runs():
+            if os.path.exists(self._folder.fifo(run)):  # Of an earlier launcher.
+                with contextlib.suppress(OSError):
+                    self._hold_fifo(run)
         gc.freeze()  # A collection in a keeper would copy the pages that it shares with us.
         watchdog = notify.watchdog_period()
         fed_at = -math.inf
