@@ -100,6 +100,18 @@ def test_after_the_launchers_death_start_adopts_and_stop_works_alone(contained):
     assert_unbroken(node.log("counter"))
 
 
+@pytest.mark.parametrize("command", ["stop", "start"])
+def test_a_sweep_goes_on_when_its_own_launcher_is_killed(node, command):
+    node.start(one=shell("trap '' TERM; exec sleep 300") | {"stop": {"timeout": 3}})
+    old = node.service("one")["pid"]
+    kill(*own(node))
+    sweeping = node.spawn(command)
+    wait_for(lambda: node.events("signal"))
+    kill(*node.status()["pids"].values())
+    assert sweeping.wait(20) in (0, 4)
+    assert not is_alive(old)
+
+
 def test_a_killed_keepers_processes_are_swept_and_the_service_restarts(contained):
     workload = Workload(contained.folder, "double_fork")
     contained.start(one=workload.service, counter=COUNTER)

@@ -6,14 +6,14 @@ import sys
 import click
 
 from nodectl import __version__
-from nodectl.cli import doctor, lifecycle, looks, past, setup, systemd, top
+from nodectl.cli import changing, doctor, looks, past, setup, starting, stopping, systemd, top
 from nodectl.cli.options import node_options
 from nodectl.cli.render import complain
 from nodectl.client import NodectlError
 
 _COMMANDS = (
-    *(lifecycle.start, lifecycle.run, lifecycle.stop),
-    *(lifecycle.restart, lifecycle.reload, lifecycle.upgrade),
+    *(starting.start, starting.run, stopping.stop),
+    *(changing.restart, changing.reload, changing.upgrade),
     *(looks.status, looks.ps, looks.nodes, top.top, past.logs, past.events, past.why),
     *(setup.check, doctor.doctor, setup.prune, systemd.systemd),
 )

@@ -8,14 +8,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
 from nodectl.cli import options, render
-from nodectl.client import Client, NodectlError, Result
+from nodectl.client import Client, NodectlError, NotRunningError, Result
 from nodectl.config import containment
 from nodectl.core import order, units
 from nodectl.core.order import StopRequest
@@ -28,6 +27,7 @@ from nodectl.store import history
 from nodectl.store import state as stored
 from nodectl.store.state import Launch, State
 
+MOST_SWEEPS = 5
 _LARGEST_OWN_LOG = 1 << 20
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
@@ -48,6 +48,29 @@ def try_lock(folder: Folder) -> int | None:
             " (choose another with --state-dir)"
         ) from None
     return lock
+
+
+def claim(folder: Folder, client: Client, typed: Invocation) -> "Boot | None":
+    """Take the lock, once all that cannot be adopted is swept. None: a node has the lock."""
+    for _ in range(MOST_SWEEPS):
+        if (lock := try_lock(folder)) is None:
+            return None
+        booting = Boot(folder, lock)
+        if booting.can_adopt or not folder.has_leftovers():
+            return booting
+        options.load(typed)  # Bad input changes nothing.
+        render.complain(f"{folder.name} was not stopped cleanly; sweeping what it left")
+        result = booting.stop_leftovers(StopRequest("nodectl", "left by an earlier node"), client)
+        reports = result["services"] if result else []
+        for line in render.stop_report(reports):
+            render.complain(line)
+        if any(report["survived"] for report in reports):
+            raise NodectlError("not starting while a process of the last run lives", 4)
+    raise unswept(folder)
+
+
+def unswept(folder: Folder) -> NodectlError:
+    return NodectlError(f"what {folder.name} left could not be swept (see {folder.own_log})", 4)
 
 
 class Boot:
@@ -71,28 +94,23 @@ class Boot:
         history.Writer(self._folder.events).add("warning", None, message)
 
     @property
-    def has_leftovers(self) -> bool:
-        return self._folder.has_leftovers()
-
-    @property
     def can_adopt(self) -> bool:
         return bool(self._live) and not (self._state and self._state.node.shutdown)
 
-    def stop_leftovers(self, request: StopRequest, stop: Callable[[], Result]) -> Result:
-        """Start a launcher that only stops, and follow it with `stop`."""
+    def stop_leftovers(self, request: StopRequest, client: Client) -> Result | None:
+        """Hand the lock to a launcher that only stops, and follow it. None: it died."""
         blank = Invocation(self._folder.name, None, "/", {})
         launch = self._old_launch() or self._new_launch(blank, NodeSpec(()), self._old_cgroup(), "")
         pid = self._spawn(self._handover(launch, None, stop=msgspec.to_builtins(request)))
         try:
-            return stop()
+            return client.stop()
+        except NotRunningError:
+            return None
         finally:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
-            self._state, self._live = None, []
 
-    def prepare(
-        self, typed: Invocation, services: tuple[str, ...], strict_for: float, client: Client
-    ) -> Handover:
+    def prepare(self, typed: Invocation, services: tuple[str, ...], strict_for: float) -> Handover:
         """All that can go wrong with the input goes wrong here, while nothing runs yet."""
         if self.can_adopt and (launch := self._old_launch()):
             render.complain(f"adopting the services of {self._folder.name}, whose launcher died")
@@ -103,8 +121,6 @@ class Boot:
             return self._handover(launch, http)
         spec = options.load(typed)
         wanted = _wanted(spec, services)
-        if self.has_leftovers and not self.can_adopt:
-            self._sweep(client)
         http = _listen(spec.http, "http")
         _listen(spec.grpc, "grpc").close()
         cgroup = note = self._old_cgroup()
@@ -117,14 +133,6 @@ class Boot:
         return self._handover(
             replace(launch, wanted=wanted, strict_for=strict_for, http=bound), http
         )
-
-    def _sweep(self, client: Client) -> None:
-        render.complain(f"{self._folder.name} was not stopped cleanly; sweeping what it left")
-        result = self.stop_leftovers(StopRequest("nodectl", "left by an earlier node"), client.stop)
-        for line in render.stop_report(result["services"]):
-            render.complain(line)
-        if any(report["survived"] for report in result["services"]):
-            raise NodectlError("not starting while a process of the last run lives", 4)
 
     def _old_launch(self) -> Launch | None:
         if not self._state:
@@ -209,12 +217,11 @@ class Boot:
                 cgroups.remove_node(handover["cgroup"])
             raise
         finally:
-            for fd in set(handover["fds"].values()) - {self._lock}:
+            for fd in handover["fds"].values():
                 os.close(fd)
 
     def in_background(self, handover: Handover) -> None:
         self._spawn(handover)
-        os.close(self._lock)
 
     def in_foreground(self, handover: Handover) -> NoReturn:
         """Become the launcher, so that it has the PID that systemd or the container watches."""

@@ -200,6 +200,16 @@ def failure(report: Json, most: int = 10) -> list[str]:
     return [f"{report['service']}: {cause}", *quoted(report["output"][-most:])]
 
 
+def conclude(result: Json) -> int:
+    """Say what went wrong with an operation, and return its exit code."""
+    if result["code"]:
+        for report in result.get("failures", [])[:3]:
+            click.echo("\n".join(failure(report)), err=True)
+        for fault in [*result.get("faults", []), result["message"]]:
+            complain(fault)
+    return int(result["code"])
+
+
 def quoted(lines: Iterable[str]) -> list[str]:
     return [f"  | {text.printable(line)}" for line in lines]
 

@@ -1,15 +1,14 @@
-"""The commands that change a node: start, run, stop, restart, reload and upgrade."""
+"""The commands that bring a node up: start and run."""
 
 import contextlib
-import sys
 import time
 from typing import Any
 
 import click
 
 from nodectl.cli import options, progress, render, systemd
-from nodectl.cli.options import json_option, node_options, services_argument, wait_options
-from nodectl.client import Client, NodectlError, NotRunningError, Result, _caller
+from nodectl.cli.options import json_option, node_options, wait_options
+from nodectl.client import Client, NodectlError, NotRunningError, Result
 from nodectl.core import text
 from nodectl.host import records
 from nodectl.host.folder import Folder
@@ -98,7 +97,7 @@ def start(
             render.say(_how_to_use(status))
     elif status:
         render.say(f"{folder.name} is {'ready' if status['ready'] else 'starting'}")
-    return _conclude(result)
+    return render.conclude(result)
 
 
 def _ensure_running(
@@ -122,14 +121,13 @@ def _ensure_running(
             return False
         from nodectl.cli import boot
 
-        if (lock := boot.try_lock(folder)) is not None:
-            booting = boot.Boot(folder, lock)
+        invocation = options.invocation(folder.name, **typed)
+        if booting := boot.claim(folder, client, invocation):
             adopting = booting.can_adopt
             if adopting:
                 _note_differences(folder, typed, services)
-            invocation = options.invocation(folder.name, **typed)
             strict_for = 0 if no_wait else timeout
-            booting.in_background(booting.prepare(invocation, services, strict_for, client))
+            booting.in_background(booting.prepare(invocation, services, strict_for))
             return not adopting
 
 
@@ -166,16 +164,6 @@ def _how_to_use(status: Any) -> str:
     return f"\n{use}Stop it with `nodectl stop{name}`."
 
 
-def _conclude(result: Result) -> int:
-    if result["code"]:
-        for report in result.get("failures", [])[:3]:
-            click.echo("\n".join(render.failure(report)), err=True)
-        for fault in result.get("faults", []):
-            render.complain(fault)
-        render.complain(result["message"])
-    return result["code"]
-
-
 @click.command(cls=_Launching, options_metavar="[OPTIONS] [-- COMMAND...]")
 @_launch_options
 def run(words: tuple[str, ...], timeout: float, no_wait: bool, **endpoints: str | None) -> int:
@@ -205,180 +193,14 @@ def _run(
     if command and services:
         raise click.UsageError("A COMMAND needs the whole node, so no SERVICE can be named.")
     client, folder = options.connect()
-    while (lock := boot.try_lock(folder)) is None:
+    typed = options.invocation(folder.name, ray_words=ray_words, command=command or (), **endpoints)
+    while not (booting := boot.claim(folder, client, typed)):
         with contextlib.suppress(NotRunningError):
             if not client.status()["stopping"]:
                 message = f"{folder.name} is already running (stop it, or use --name for another)"
                 raise NodectlError(message, 2)
             client.stop()
-    booting = boot.Boot(folder, lock)
     if command and booting.can_adopt:
         raise NodectlError(f"services of {folder.name} are still running (`nodectl stop` first)", 2)
-    typed = options.invocation(folder.name, ray_words=ray_words, command=command or (), **endpoints)
     systemd.record_owner(folder)
-    booting.in_foreground(booting.prepare(typed, services, 0 if no_wait else timeout, client))
-
-
-@click.command()
-@services_argument
-@options.stop_options
-@click.option("--log-style", hidden=True, expose_value=False)
-@click.option("--log-color", hidden=True, expose_value=False)
-@json_option
-@node_options
-def stop(
-    services: tuple[str, ...], no_drain: bool, verbose: bool, as_json: bool, **how: Any
-) -> int:
-    """Stop the node, or services in it: drain, SIGTERM, SIGKILL.
-
-    Exits 0 only when no process is left, and 4 if one survived or that cannot be proved.
-
-    \b
-    Example:
-      nodectl stop
-      nodectl stop --grace-period 110s --reason spot
-      nodectl stop api --force
-    """
-    client, folder = options.connect()
-    how["drain"] = not no_drain
-    with progress.shown(client, "stop", verbose):
-        result = (
-            _stop_services(client, folder, services, how)
-            if services
-            else _stop(client, folder, how)
-        )
-    if as_json:
-        render.say_json({"services": [], **result})
-    else:
-        render.say(*render.stop_report(result.get("services", [])), result["message"])
-    return result["code"]
-
-
-def _stop_services(
-    client: Client, folder: Folder, services: tuple[str, ...], how: dict[str, Any]
-) -> Result:
-    try:
-        return client.stop(*services, **how)
-    except NotRunningError as error:
-        if folder.live_runs():
-            raise NodectlError(
-                f"the launcher of {folder.name} died (`nodectl start` first)"
-            ) from None
-        return {"code": 0, "message": str(error)}
-
-
-def _stop(client: Client, folder: Folder, how: dict[str, Any]) -> Result:
-    began = time.monotonic()
-    with systemd.stopping(folder, client):
-        while True:
-            try:
-                return client.stop(**how)
-            except NotRunningError as error:
-                result: Result = {"code": 0, "message": str(error)}
-            if not folder.has_leftovers():
-                return result
-            from nodectl.cli import boot
-            from nodectl.core.order import StopRequest
-
-            if (lock := boot.try_lock(folder)) is None:
-                continue
-            booting = boot.Boot(folder, lock)
-            if not booting.has_leftovers:
-                return result
-            grace = how["grace_period"] and max(how["grace_period"] - (time.monotonic() - began), 0)
-            request = StopRequest(
-                _caller(), how["reason"], 0 if how["force"] else grace, how["drain"]
-            )
-            return booting.stop_leftovers(request, client.stop)
-
-
-@click.command()
-@services_argument
-@click.option("--rolling", is_flag=True, help="One at a time; halt at one that is not ready.")
-@options.stop_options
-@wait_options
-@json_option
-@node_options
-def restart(
-    services: tuple[str, ...],
-    no_drain: bool,
-    no_wait: bool,
-    verbose: bool,
-    as_json: bool,
-    **how: Any,
-) -> int:
-    """Stop services and start them again, with the node's own config and environment.
-
-    \b
-    Example:
-      nodectl restart
-      nodectl restart --rolling api
-    """
-    client, _ = options.connect()
-    with progress.shown(client, "restart", verbose):
-        result = client.restart(*services, drain=not no_drain, wait=not no_wait, **how)
-    if as_json:
-        render.say_json(result)
-    else:
-        stopped = [r for r in result.get("services", []) if r["exit"]["kind"] == "stopped"]
-        render.say(*render.stop_report(stopped))
-        if not result["code"]:
-            render.say("restarting" if no_wait else "restarted: ready")
-    return _conclude(result)
-
-
-@click.command()
-@click.option("--dry-run", is_flag=True, help="Only show the difference.")
-@wait_options
-@json_option
-@node_options
-def reload(dry_run: bool, timeout: float, no_wait: bool, as_json: bool) -> int:
-    """Read the node's config again and apply the difference. A bad config changes nothing.
-
-    \b
-    Example:
-      nodectl reload --dry-run
-    """
-    client, _ = options.connect()
-    with progress.shown(client, "reload"):
-        result = client.reload(dry_run=dry_run, timeout=timeout, wait=not no_wait)
-    if as_json:
-        render.say_json(result)
-    elif changes := result.get("changes"):
-        rows = [["add", name, ""] for name in changes["added"]]
-        rows += [["remove", name, ""] for name in changes["removed"]]
-        for verb, key in (("restart", "restarted"), ("update", "updated")):
-            rows += [[verb, name, ", ".join(keys)] for name, keys in changes[key].items()]
-        rows += [
-            ["skip", key, "changes only with a stop and a start"] for key in changes["ignored"]
-        ]
-        render.say(*render.table(rows))
-        if not result["code"]:
-            render.say(
-                "no difference" if not rows else "nothing changed" if dry_run else "reloaded"
-            )
-    return _conclude(result)
-
-
-@click.command()
-@json_option
-@node_options
-def upgrade(as_json: bool) -> int:
-    """Move launcher and daemon to this installation. Services keep running.
-
-    If the new code does not start, the running version stays.
-
-    \b
-    Example:
-      pip install --upgrade . && nodectl upgrade
-    """
-    client, _ = options.connect()
-    old = client.status()["pids"]["daemon"]
-    result = client._once("upgrade", python=sys.executable)
-    while not result["code"] and client.status()["pids"]["daemon"] == old:
-        time.sleep(0.02)
-    if as_json:
-        render.say_json(result)
-    elif not result["code"]:
-        render.say(result["message"])
-    return _conclude(result)
+    booting.in_foreground(booting.prepare(typed, services, 0 if no_wait else timeout))
