@@ -6,6 +6,7 @@ that this installation could take over the node there, and prints its version.
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import json
 import logging
@@ -324,6 +325,7 @@ def main() -> None:
     if sys.argv[1] == "--check":
         _check(Folder(sys.argv[2]))
         return
+    gc.freeze()  # The modules stay, so no collection need look at them.
     linux.set_name("nodectl-daemon")
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

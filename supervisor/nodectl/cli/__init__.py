@@ -3,6 +3,7 @@
 `status` and `stop` must be quick, so whatever they do not need is imported where it is used.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -20,8 +21,11 @@ def main() -> None:
         os.set_inheritable(fd, True)
     os.close(fd)
     try:
+        gc.disable()  # What is imported stays. Collecting it, now and at exit, only takes time.
         from nodectl.cli.app import run
 
+        gc.freeze()
+        gc.enable()
         sys.exit(run())
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -263,6 +262,8 @@ def install(user: bool, force: bool) -> None:
     Example:
       nodectl systemd install --user
     """
+    import shutil
+
     from msgspec.structs import replace
 
     from nodectl.cli import boot

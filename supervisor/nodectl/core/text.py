@@ -1,5 +1,6 @@
 """Words for people: durations, sizes, signals, and other programs' text made safe to show."""
 
+import functools
 import re
 import shlex
 import signal
@@ -14,30 +15,33 @@ _SECRET = (
 )
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*+"?|'[^']*+'?|\\"(?:(?!\\").)*+(?:\\")?)"""
 _WORD = rf"""(?:{_QUOTED}|\\.|[^\s"'\\])++"""
-_SECRET_FLAG = re.compile(rf"(?=-)(?!--no-){_SECRET}", re.IGNORECASE)
-_SECRET_ASSIGNMENT = re.compile(rf"((?:[\w.-]+=)?{_SECRET}=).+", re.IGNORECASE | re.DOTALL)
+_SECRET_FLAG = rf"(?=-)(?!--no-){_SECRET}"
+_SECRET_ASSIGNMENT = rf"((?:[\w.-]+=)?{_SECRET}=).+"
 _SCRIPT_FLAG = re.compile(r"-[a-z]{0,3}c")
-_SECRETS_IN_TEXT = [
-    re.compile(pattern, re.IGNORECASE | re.DOTALL)
-    for pattern in (
-        rf"({_START}{_SECRET}=){_WORD}",
-        rf"({_START}{_SECRET} ?= ?){_QUOTED}",
-        rf"""({_START}{_SECRET}\\?["'] *+: *+)(?:{_QUOTED}|[\w.+-]++)""",
-        rf"({_START}{_SECRET_FLAG.pattern}(?:\s|\\\n)++)(?!--){_WORD}",
-        rf"""({_START}{_SECRET_FLAG.pattern}["'], *+)(?!.--){_QUOTED}""",
-        rf"""({_START}(?:(?=x-|private-){_SECRET}|password|api[_-]?key): *+)[^\s"']++""",
-        r"(\b(?:Bearer|Authorization: *+(?:Basic|Token)) ++)(?!tokens?\b)[\w.~+/=-]++",
-        r"(://[^\s/:@]*+:)[^\s/]+(?=@)",
-        r"(https?://)[\w-]{20,}+(?=@)",
-    )
-]
+_SECRETS_IN_TEXT = (
+    rf"({_START}{_SECRET}=){_WORD}",
+    rf"({_START}{_SECRET} ?= ?){_QUOTED}",
+    rf"""({_START}{_SECRET}\\?["'] *+: *+)(?:{_QUOTED}|[\w.+-]++)""",
+    rf"({_START}{_SECRET_FLAG}(?:\s|\\\n)++)(?!--){_WORD}",
+    rf"""({_START}{_SECRET_FLAG}["'], *+)(?!.--){_QUOTED}""",
+    rf"""({_START}(?:(?=x-|private-){_SECRET}|password|api[_-]?key): *+)[^\s"']++""",
+    r"(\b(?:Bearer|Authorization: *+(?:Basic|Token)) ++)(?!tokens?\b)[\w.~+/=-]++",
+    r"(://[^\s/:@]*+:)[^\s/]+(?=@)",
+    r"(https?://)[\w-]{20,}+(?=@)",
+)
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """At first use, which `status` never comes to."""
+    return re.compile(pattern, re.IGNORECASE | re.DOTALL)
 
 
 def mask(text: str) -> str:
     """Hide the values of passwords and tokens."""
     for pattern in _SECRETS_IN_TEXT:
-        text = pattern.sub(r"\1***", text)
+        text = _compiled(pattern).sub(r"\1***", text)
     return text
 
 
@@ -52,10 +56,10 @@ def printable(text: str) -> str:
 def command_line(argv: Sequence[str]) -> str:
     words: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):
-        if _SECRET_FLAG.fullmatch(previous) and not word.startswith("--"):
+        if _compiled(_SECRET_FLAG).fullmatch(previous) and not word.startswith("--"):
             words.append("***")
         elif not _SCRIPT_FLAG.fullmatch(previous) and (
-            assignment := _SECRET_ASSIGNMENT.fullmatch(word)
+            assignment := _compiled(_SECRET_ASSIGNMENT).fullmatch(word)
         ):
             words.append(f"{assignment[1]}***")
         else:

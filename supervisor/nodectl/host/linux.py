@@ -9,8 +9,12 @@ _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
+_SYS_CLOSE_RANGE = 436
+_ALL_DESCRIPTORS = (1 << 31) - 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Looked up once, here, and not in every keeper.
+_prctl, _syscall, _signal = _libc.prctl, _libc.syscall, _libc.signal
 
 
 def _checked(result: int) -> int:
@@ -22,27 +26,32 @@ def _checked(result: int) -> int:
 
 def become_subreaper() -> None:
     """Make every orphan below this process its child."""
-    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0))
+    _checked(_prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0))
 
 
 def set_name(name: str) -> None:
-    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def pidfd_open(pid: int) -> int:
-    return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+    return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
 def pidfd_send_signal(pidfd: int, signum: int) -> None:
-    _checked(_libc.syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
+    _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
 
 
 def close_all_but(*keep: int) -> None:
     """Close every descriptor above standard error, except those in `keep`."""
-    # Not closerange() up to the limit: without close_range(2) that is a billion calls in Docker.
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2 and fd not in keep:
-            os.closerange(fd, fd + 1)
+    low = 3
+    for fd in [*sorted(keep), None]:
+        high = _ALL_DESCRIPTORS if fd is None else fd - 1
+        if low <= high and _syscall(_SYS_CLOSE_RANGE, low, high, 0) < 0:
+            # Before Linux 5.9. Not each up to the limit, which in Docker is a billion.
+            for each in map(int, os.listdir("/proc/self/fd")):
+                if low <= each <= high:
+                    os.closerange(each, each + 1)
+        low = max(low, high + 2)
 
 
 def raise_file_limit() -> None:
@@ -54,11 +63,11 @@ def reset_signals() -> None:
     """Undo what exec would keep: ignored signals and the mask."""
     signal.set_wakeup_fd(-1)
     for signum in _CATCHABLE:
-        signal.signal(signum, signal.SIG_DFL)
+        _signal(signum, None)  # SIG_DFL. The signal module takes ten times as long.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-_CATCHABLE = tuple(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+_CATCHABLE = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
 def signal_pipe(*signums: int) -> int:
