@@ -25,6 +25,8 @@ class Outcome(IntEnum):
     LATE = 1
     """Something lived when the stop returned, and nothing at the second look."""
     LEFT = 2
+    FAILED = 3
+    """The stop command gave an error, or no answer."""
 
 
 def leaks(rounds: int) -> Iterator[Sample]:
@@ -42,15 +44,21 @@ def _trial(folder: Path, workload: str, kind: type[Supervisor]) -> Outcome:
     reports.mkdir()
     command = shlex.join([sys.executable, str(WORKLOADS), workload])
     supervisor = kind(folder, Work(f"WORKLOAD_DIR={reports} exec {command}", unruly=True))
-    with supervisor.running():
-        wait_for((reports / "events").exists, f"{workload} to be ready", every=0.02)
-        if not _is_alive(reports):
-            raise TrialError(f"{workload} ended before {kind.name} was asked to stop it")
+    supervisor.launch()
+    supervisor.launched()
+    wait_for((reports / "events").exists, f"{workload} to be ready", every=0.02)
+    if not _is_alive(reports):
+        raise TrialError(f"{workload} ended before {kind.name} was asked to stop it")
+    try:
         supervisor.stop_services()
-        if not _is_alive(reports):
-            return Outcome.GONE
+    except TrialError:
+        return Outcome.FAILED  # The sandbox sweeps it.
+    outcome = Outcome.GONE
+    if _is_alive(reports):
         time.sleep(SECOND_LOOK)
-        return Outcome.LEFT if _is_alive(reports) else Outcome.LATE
+        outcome = Outcome.LEFT if _is_alive(reports) else Outcome.LATE
+    supervisor.shut_down()
+    return outcome
 
 
 def _is_alive(reports: Path) -> bool:

@@ -8,7 +8,12 @@ from leaks import Outcome
 from results import Results
 from targets import Finding, findings
 
-_CELLS = {Outcome.GONE: "gone", Outcome.LATE: "late", Outcome.LEFT: "**left**"}
+_CELLS = {
+    Outcome.GONE: "gone",
+    Outcome.LATE: "late",
+    Outcome.LEFT: "**left**",
+    Outcome.FAILED: "**failed**",
+}
 
 
 def sections(results: Results) -> dict[str, str]:

@@ -42,14 +42,18 @@ def _polls(large: Nodectl) -> Iterator[Sample]:
 
 def restarts(rounds: int) -> Iterator[Sample]:
     """Once, whatever the rounds: it is a count of bytes, and takes long."""
+    memory = {}
     with sandbox() as box, Fifo(box.folder / "started") as started, Fifo(box.folder / "go") as go:
         # Each line sent buys one crash. With none left, the same number of processes sit still.
         script = f"echo >{started.path}\nread _ <{go.path}\nexit 1"
         supervisor = Nodectl(box.folder, Work(script, CRASHERS, crashes=True))
         with supervisor.running():
             started.receive(CRASHERS)
-            for name, count in (("before", WARM_UP), ("nodectl", RESTARTS)):
+            for name, count in (("before", WARM_UP), ("nodectl", RESTARTS), ("later", RESTARTS)):
                 go.send(count)
                 started.receive(count)
                 time.sleep(2 * SETTLE)
-                yield Sample("memory", name, pss(supervisor.own_pids()))
+                memory[name] = pss(supervisor.own_pids())
+    for metric, before, after in (("first", "before", "nodectl"), ("second", "nodectl", "later")):
+        yield Sample(metric, "before", memory[before])
+        yield Sample(metric, "nodectl", memory[after])

@@ -67,7 +67,8 @@ ROWS = [
     _tenfold("memory", "memory", megabytes, 11),
     # "No slower" and "no growth" need a margin, or two equal figures would miss half the time.
     _tenfold("/readyz", "readyz", seconds, 1.05),
-    Row("Memory after 10,000 restarts", "restarts.memory", megabytes, "before", 1.01),
+    Row("Memory after 10,000 restarts", "restarts.first", megabytes, "before", 1.01),
+    Row("The same, after 10,000 more", "restarts.second", megabytes, "before", 1.01),
     Row("Idle with 100 services, share of a core", "idle.cpu", share, None, 0.002),
 ]
 

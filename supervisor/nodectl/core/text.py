@@ -99,6 +99,8 @@ def signal_name(number: int) -> str:
 
 def duration(seconds: float) -> str:
     seconds = max(seconds, 0)
+    if 0.0005 < seconds < 0.0995:
+        return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:
         return f"{seconds:.1f}s".replace(".0s", "s")
     whole = round(seconds)
