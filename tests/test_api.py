@@ -36,6 +36,7 @@ def test_curl_gets_the_truth_by_get_and_head(node):
     node("stop", "api.1")
     for method in ([], ["--head"]):
         assert [curl(*method, base + path)[0] for path in paths] == [200, 503, 503, 200, 200, 404]
+    assert curl(f"{base}/readyz/")[0] == 404  # Not a redirect, which passes for health.
     assert json.loads(curl(f"{base}/readyz")[1])["reasons"] == ["api.1 is stopped: stopped by root"]
 
 

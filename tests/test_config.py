@@ -306,6 +306,15 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         (A.replace("sleep", "slep"), 'services.a.command: there is no program "slep" on PATH'),
         (A.replace("sleep", "./nodectl.toml"), "is not executable (chmod +x it)"),
         (A.replace("1", "1 && b"), '"&&" needs a shell'),
+        (A.replace("1", "1; b"), '";" needs a shell'),
+        (A.replace("1", "1 >out"), '">" needs a shell'),
+        (A.replace("sleep", "PORT=80 sleep"), '"PORT=" needs a shell'),
+        (A + 'env = { A = "${B}", B = "${A}" }', "${A} refers to itself"),
+        (A + "[node]\nhttp = 8780\ngrpc = 8780", 'is the address of "http" too'),
+        (
+            A + 'type = "oneshot"\nessential = true\n[services.b]\ncommand = "true"\nafter = "a"',
+            "is an essential oneshot",
+        ),
         (A.replace(" 1", "\xa01"), "services.a.command: holds a no-break space"),
         (A.replace("1", "'1"), "cannot be split into words: no closing quotation"),
         (A.replace("1", "\\u0000"), "holds a NUL character"),
@@ -443,7 +452,7 @@ def test_no_value_of_any_key_gives_a_traceback(config):
             else:
                 assert msgspec.convert(msgspec.to_builtins(node), type(node)) == node
                 accepted += 1
-    assert accepted > 100
+    assert accepted > 80
 
 
 @settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -68,6 +68,17 @@ def test_logs_merge_by_time_and_take_since_and_timestamps(node):
     assert 'no service is named "c"' in node("logs", "c", code=2).stderr
 
 
+def test_a_line_has_the_time_of_its_beginning_and_is_shown_unfinished(node):
+    node.start(a=shell(f"printf 'loading '; {WAIT_FOR_GO}; echo done; exec sleep 300"), b=SLEEP)
+    follower = node.spawn("logs", "-f", "-t")
+    stamp, _, line = follower.stdout.readline().partition(" a | ")
+    assert line == "loading \n"
+    (node.folder / "go").touch()
+    wait_for(lambda: "done" in node.log("a"))
+    assert node("logs", "a", "-t", "--since", "1h ago").stdout == f"{stamp} loading done\n"
+    follower.kill()
+
+
 def test_run_mirrors_output_with_names_and_logs_json_to_a_pipe(node):
     node.configure(
         a=oneshot("print('one'); print('two', end='')"),
@@ -112,15 +123,15 @@ def test_events_tell_who_asked_each_signal_and_each_exit(node):
     assert node("events", "--since", "0s").stdout == ""
 
 
-def test_the_history_is_bounded_and_survives_a_torn_line(tmp_path):
-    path = str(tmp_path / "events.jsonl")
+def test_the_history_is_bounded_and_survives_a_torn_line(folder):
+    path = str(folder / "events.jsonl")
     writer, follower = history.Writer(path), history.Reader(path)
     followed = []
     for number in range(3000):
         writer.add("test", None, "x" * 5000, number=number)
         followed += [event["number"] for event in follower.read()] if number % 100 == 99 else []
     assert followed == list(range(3000))
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 9 << 20
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 9 << 20
     os.truncate(path, os.path.getsize(path) - 10)
     history.Writer(path).add("test", None, "after the cut", number=3000)
     reader = history.Reader(path)

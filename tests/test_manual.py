@@ -61,6 +61,10 @@ def test_each_help_has_an_example_of_its_command(name, command):
     assert f"nodectl {name}" in examples.partition("Options:")[0]
 
 
+def test_no_summary_is_cut_short(node):
+    assert "...\n" not in node("--help").stdout.partition("Commands:")[2]
+
+
 def test_the_reference_has_every_metric(node):
     node.start(one=SLEEP)
     names = {family.name for family in text_string_to_metric_families(node.http("/metrics")[1])}

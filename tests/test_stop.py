@@ -190,7 +190,8 @@ def test_a_stop_during_backoff_cancels_the_restart(node):
 def test_a_service_stopped_by_name_stays_stopped(node):
     node.start(api={"command": SLEEP, "replicas": 2}, other=SLEEP)
     node("stop", "api")
-    for words in (["start"], ["reload"], ["restart"]):
+    assert "(`nodectl start api.0 api.1`)" in node("start", code=1).stderr
+    for words in (["reload"], ["restart"]):
         node(*words)
         assert [s["state"] for s in node.status()["services"]] == ["stopped", "stopped", "running"]
     node("start", "api.1")

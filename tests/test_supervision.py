@@ -125,6 +125,72 @@ def test_a_rolling_restart_keeps_replicas_up_and_halts_at_a_bad_one(node):
     assert node.service("api.2")["pid"] == last
 
 
+def test_a_rolling_restart_spares_the_last_good_replica_and_one_stopped_meanwhile(node):
+    ready = {"exec": ["test", "!", "-e", "unwell-${NODECTL_REPLICA}"], "interval": 0.05}
+    node.start(api={"command": SLEEP, "replicas": 3, "ready": ready})
+    good = node.service("api.0")["pid"]
+    node("stop", "api.1")
+    (node.folder / "unwell-1").touch()
+    rolling = node.spawn("restart", "--rolling", "api")
+    node.wait("api.1", state="starting")
+    assert node.service("api.0")["pid"] == good
+    node("stop", "api.2")
+    (node.folder / "unwell-1").unlink()
+    assert rolling.wait(20) == 0
+    assert [s["state"] for s in node.status()["services"]] == ["running", "running", "stopped"]
+    assert not is_alive(good)
+
+
+def test_restart_refuses_what_could_not_come_back(node):
+    node.start(db=SLEEP, web={"command": SLEEP, "after": ["db"]})
+    pid = node.service("web")["pid"]
+    node("stop", "db")
+    assert "web cannot start without db" in node("restart", "web", code=1).stderr
+    assert node.service("web")["pid"] == pid
+    node("stop", "web")
+    assert "nothing to restart" in node("restart", code=1).stderr
+    node("restart", "db", "web")
+
+
+def test_start_does_not_wait_for_what_has_failed_for_good(node):
+    optional = {"type": "oneshot", "required": False, "restart": "never"}
+    node.configure(
+        setup=shell("echo no; exit 3") | optional, web=shell("true") | {"after": "setup"}
+    )
+    said = node("start", code=1, timeout=30).stderr
+    assert "setup: exited with code 3\n  | no\n" in said
+    assert "web cannot start without setup" in said
+
+
+def test_why_tells_of_a_service_that_never_becomes_ready(node):
+    script = r"printf 'loading 1\rloading 2\rno licence\n'; exec sleep 300"
+    node.configure(one=shell(script) | {"ready": {"exec": ["false"]}})
+    node("start", "--timeout", "1", code=1)
+    assert "now: starting: exec probe: exited with code 1\n  | no licence\n" in node("why").stdout
+    node("stop")
+    assert "never ready: exec probe: exited with code 1\n  | no licence\n" in node("why").stdout
+
+
+def test_asked_stops_do_not_hide_a_crash_from_why(node):
+    node.start(calm=SLEEP, crashes=SLEEP)
+    kill(node.service("crashes")["pid"])
+    node.wait("crashes", restarts=1, ready=True)
+    node("restart")
+    node("stop")
+    first = node("why").stdout.split("\n\n")[0]
+    assert first.startswith("crashes: stopped by root")
+    assert "before that: killed by SIGKILL" in first
+
+
+def test_a_new_replica_of_a_stopped_service_stays_stopped(node):
+    node.start(api={"command": SLEEP, "replicas": 1})
+    node("stop", "api")
+    node.configure(api={"command": SLEEP, "replicas": 2})
+    node("reload")
+    assert [service["state"] for service in node.status()["services"]] == ["stopped"] * 2
+    assert "keeps its config" in node("reload", "-c", "other.toml", code=2).stderr
+
+
 def test_reload_applies_only_the_difference(node):
     node.start(same=SLEEP, changed=SLEEP, gone=SLEEP, policy=SLEEP)
     before = {service["name"]: service["pid"] for service in node.status()["services"]}
@@ -157,7 +223,7 @@ def test_sighup_reloads_and_a_bad_config_changes_nothing(node):
     node.configure(one={"command": ["sleep", "301"]}, two={"command": SLEEP, "after": ["tow"]})
     assert 'did you mean "two"' in node("reload", code=2).stderr
     os.kill(pids[0], signal.SIGHUP)
-    wait_for(lambda: len(node.events("warning")) == 2)
+    wait_for(lambda: len(node.events("refused")) == 2)
     assert node.pids() == pids
     node.configure(one=SLEEP, two=SLEEP)
     os.kill(pids[0], signal.SIGHUP)

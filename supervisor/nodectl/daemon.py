@@ -295,7 +295,7 @@ class Daemon:
         return echo
 
 
-_TROUBLE = ("warning", "unready", "failed", "survivor", "evidence")
+_TROUBLE = ("warning", "refused", "unready", "failed", "survivor", "evidence")
 
 
 def _application(routes: list[Route]) -> Starlette:
@@ -303,7 +303,9 @@ def _application(routes: list[Route]) -> Starlette:
         assert isinstance(error, HTTPException)
         return control.reply({"error": error.detail}, error.status_code)
 
-    return Starlette(routes=routes, exception_handlers={HTTPException: refuse})
+    application = Starlette(routes=routes, exception_handlers={HTTPException: refuse})
+    application.router.redirect_slashes = False  # Many health checkers take a 307 for a pass.
+    return application
 
 
 def _check(folder: Folder) -> None:

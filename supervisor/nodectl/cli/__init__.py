@@ -20,6 +20,7 @@ def main() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a lock could land on a closed stream.
         os.set_inheritable(fd, True)
     os.close(fd)
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (for as long as we run)
     try:
         gc.disable()  # What is imported stays. Collecting it, now and at exit, only takes time.
         from nodectl.cli.app import run

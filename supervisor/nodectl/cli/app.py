@@ -6,7 +6,7 @@ import sys
 import click
 
 from nodectl import __version__
-from nodectl.cli import changing, doctor, looks, past, setup, starting, stopping, systemd, top
+from nodectl.cli import changing, doctor, looks, past, setup, starting, stopping, systemd, top, why
 from nodectl.cli.options import node_options
 from nodectl.cli.render import complain
 from nodectl.client import NodectlError
@@ -14,7 +14,7 @@ from nodectl.client import NodectlError
 _COMMANDS = (
     *(starting.start, starting.run, stopping.stop),
     *(changing.restart, changing.reload, changing.upgrade),
-    *(looks.status, looks.ps, looks.nodes, top.top, past.logs, past.events, past.why),
+    *(looks.status, looks.ps, looks.nodes, top.top, past.logs, past.events, why.why),
     *(setup.check, doctor.doctor, setup.prune, systemd.systemd),
 )
 

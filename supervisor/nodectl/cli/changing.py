@@ -8,6 +8,7 @@ import click
 
 from nodectl.cli import options, progress, render
 from nodectl.cli.options import json_option, node_options, services_argument, wait_options
+from nodectl.client import NodectlError
 
 
 @click.command()
@@ -25,7 +26,7 @@ def restart(
     as_json: bool,
     **how: Any,
 ) -> int:
-    """Stop services and start them again, with the node's own config and environment.
+    """Stop services and start them again. They keep the node's config and environment.
 
     \b
     Example:
@@ -58,6 +59,9 @@ def reload(dry_run: bool, timeout: float, no_wait: bool, as_json: bool) -> int:
       nodectl reload --dry-run
     """
     client, _ = options.connect()
+    if options.given("config") and options.config() != (own := client.status()["config"]):
+        has = f"keeps its config, {own}" if own else "has no config"
+        raise NodectlError(f"the running node {has} (for another, stop and start it)", 2)
     with progress.shown(client, "reload"):
         result = client.reload(dry_run=dry_run, timeout=timeout, wait=not no_wait)
     if as_json:

@@ -68,7 +68,7 @@ def _without_daemon(folder: Folder) -> tuple[int, str]:
 @json_option
 @node_options
 def ps(services: tuple[str, ...], own: bool, as_json: bool) -> None:
-    """Show every process of the node as a tree, with its role and what it uses.
+    """Show every process as a tree, with its role and usage.
 
     \b
     Example:
@@ -91,7 +91,7 @@ def ps(services: tuple[str, ...], own: bool, as_json: bool) -> None:
 @json_option
 @node_options
 def nodes(as_json: bool) -> None:
-    """Show the Ray cluster, one row a node, with resources as used/total.
+    """Show the Ray cluster, one row a node. Resources are used/total.
 
     \b
     Example:

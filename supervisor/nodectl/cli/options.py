@@ -23,6 +23,11 @@ def duration(value: object) -> float:
     return units.duration(value)
 
 
+def reason(value: str) -> str:
+    """No wording of a reason should stand in the way of a stop."""
+    return text.shorten(text.printable(value), 1000)
+
+
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -68,7 +73,13 @@ stop_options: Callable[[Any], Any] = together(
     click.option("-f", "--force", is_flag=True, help="SIGKILL at once."),
     click.option("-g", "--grace-period", type=duration, help="The whole time until SIGKILL."),
     click.option("--no-drain", is_flag=True, help="Do not wait for running work."),
-    click.option("--reason", default="", help="Why, for the history and for Ray."),
+    click.option(
+        "--reason",
+        default="",
+        type=reason,
+        metavar="TEXT",
+        help="Why, for the history and for Ray.",
+    ),
     click.option("-v", "--verbose", is_flag=True, help="List each signal sent."),
 )
 

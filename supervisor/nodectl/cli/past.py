@@ -1,4 +1,4 @@
-"""The commands that read what happened: logs, events and why. They need no daemon."""
+"""The commands that read what happened: logs and events. They need no daemon."""
 
 import contextlib
 import datetime
@@ -8,12 +8,11 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import click
 
 from nodectl.cli import options, render
-from nodectl.cli.options import json_option, node_options, services_argument
+from nodectl.cli.options import node_options, services_argument
 from nodectl.client import NodectlError
 from nodectl.core import text, units
 from nodectl.host import records
@@ -27,14 +26,15 @@ _POLL = 0.1
 
 def moment(value: str) -> float:
     with contextlib.suppress(ValueError):
-        return time.time() - units.duration(value)
+        return time.time() - units.duration(value.removesuffix("ago"))
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(value).timestamp()
     try:
-        clock = datetime.time.fromisoformat(value)
+        clock = datetime.time.fromisoformat(f"0{value}" if value[1:2] == ":" else value)
     except ValueError:
         raise ValueError(f'"{value}" is neither like "10m" nor like "2030-01-31 14:00"') from None
-    return datetime.datetime.combine(datetime.date.today(), clock).timestamp()
+    today = datetime.datetime.combine(datetime.date.today(), clock)
+    return (today - datetime.timedelta(days=today.timestamp() > time.time())).timestamp()
 
 
 _follow = click.option("-f", "--follow", is_flag=True, help="Keep printing what comes.")
@@ -42,14 +42,14 @@ _since = click.option("--since", type=moment, metavar="TIME", help='From "10m" a
 _last = click.option("-n", "--lines", type=click.IntRange(0), metavar="N", help="The last N lines.")
 
 
-def _folder() -> Folder:
+def state_folder() -> Folder:
     folder = options.connect()[1]
     if not os.path.exists(folder.path):
         raise NodectlError(f"{folder.name} has never run (there is no {folder.path})", 3)
     return folder
 
 
-def _known(folder: Folder, events: Sequence[history.Event] = ()) -> list[str]:
+def known_services(folder: Folder, events: Sequence[history.Event] = ()) -> list[str]:
     names = {*stored_logs.names(folder.logs), *(e["service"] for e in events if e["service"])}
     with contextlib.suppress(records.UnreadableError, LookupError, TypeError):
         names.update((records.read(folder.node) or {})["node"]["services"])
@@ -77,21 +77,24 @@ def logs(
       nodectl logs api -f -n 20
       nodectl logs --since 10m -t
     """
-    folder = _folder()
-    names = _known(folder)
+    folder = state_folder()
+    names = known_services(folder)
     if not set(services) <= {*names, *(name.partition(".")[0] for name in names)}:
-        names = _known(folder, history.read(folder.events))  # One that never wrote a byte.
+        names = known_services(folder, history.read(folder.events))  # One that never wrote a byte.
     names = options.choose(services, names)
     labelled = len(names) != 1 or not services
     streams = {name: _Stream(Log(folder.logs, name), labelled, timestamps) for name in names}
     for stream in streams.values():
         stream.seek(lines, since)
+    wrote_at = time.monotonic()
     while True:
         pieces = [stream.pieces() for stream in streams.values()]
         for _, data in heapq.merge(*pieces, key=lambda piece: piece[0]):
             sys.stdout.buffer.write(data)
-        if not follow:
+            wrote_at = time.monotonic()
+        if not follow or time.monotonic() > wrote_at + Lines.PATIENCE:
             sys.stdout.buffer.write(b"".join(stream.rest() for stream in streams.values()))
+        if not follow:
             return
         sys.stdout.buffer.flush()
         time.sleep(_POLL)
@@ -106,7 +109,6 @@ class _Stream:
         self._label = f"{log.name} | " if labelled else ""
         self._timestamps = timestamps
         self._lines = Lines()
-        self._prefix = b""
         self._offset = 0
         self._begun = False
 
@@ -125,11 +127,11 @@ class _Stream:
                 )
             self._offset, self._begun = offset + len(data), True
             stamp = f"{render.clock(written)} " if self._timestamps else ""
-            self._prefix = (stamp + self._label).encode()
-            yield written, self._lines.feed(data, self._prefix) if self._prefix else data
+            prefix = (stamp + self._label).encode()
+            yield written, self._lines.feed(data, prefix) if prefix else data
 
     def rest(self) -> bytes:
-        return self._lines.flush(self._prefix)
+        return self._lines.flush()
 
 
 @click.command()
@@ -149,11 +151,11 @@ def events(
       nodectl events --since 1h
       nodectl events -f --json
     """
-    folder = _folder()
+    folder = state_folder()
     reader = history.Reader(folder.events)
     found = list(reader.read())
-    _warn_of_skipped(folder, reader)
-    known = _known(folder, found)
+    warn_of_skipped(folder, reader)
+    known = known_services(folder, found)
     width = max(map(len, options.choose(services, known)), default=0)
 
     def chosen(events: list[history.Event]) -> list[history.Event]:
@@ -174,81 +176,7 @@ def events(
         found = chosen(list(reader.read()))
 
 
-def _warn_of_skipped(folder: Folder, reader: history.Reader) -> None:
+def warn_of_skipped(folder: Folder, reader: history.Reader) -> None:
     if reader.skipped:
         lines = text.counted(reader.skipped, "line")
         render.complain(f"{folder.events}: passed over {lines}: torn, or from a newer nodectl")
-
-
-@click.command()
-@services_argument
-@json_option
-@node_options
-def why(services: tuple[str, ...], as_json: bool) -> None:
-    """Explain the last exit of each service, with its last output.
-
-    \b
-    Example:
-      nodectl why api
-    """
-    folder = _folder()
-    with contextlib.closing(history.Reader(folder.events)) as reader:
-        found = list(reader.read())
-    _warn_of_skipped(folder, reader)
-    about: dict[str, list[history.Event]] = {
-        n: [] for n in options.choose(services, _known(folder, found))
-    }
-    for event in found:
-        about.get(event["service"], []).append(event)
-    answers = [_explain(name, events) for name, events in about.items()]
-    if as_json:
-        render.say_json(answers)
-        return
-    told = [answer for answer in answers if services or answer["exit"] or answer["trouble"]]
-    render.say("\n\n".join("\n".join(_in_words(a)) for a in told) or "no service has exited")
-
-
-def _explain(name: str, events: list[history.Event]) -> dict[str, Any]:
-    ends = [index for index, event in enumerate(events) if event["kind"] in ("exit", "survivor")]
-    troubled = bool(events) and events[-1]["kind"] in ("waiting", "unready", "failed", "warning")
-    answer = {"service": name, "exit": None, "trouble": events[-1]["message"] if troubled else None}
-    if not ends:
-        return answer
-    # A stop that was asked for must not hide the crash that someone was woken by.
-    failed = [index for index in ends[-2:-1] if events[index]["exit"]["kind"] != "stopped"]
-    asked = events[ends[-1]]["exit"]["kind"] == "stopped"
-    before = _ending(events, failed[0]) if asked and failed else None
-    return answer | _ending(events, ends[-1]) | {"before": before}
-
-
-def _ending(events: list[history.Event], index: int) -> dict[str, Any]:
-    end, evidence = events[index], None
-    for earlier in reversed(events[:index]):
-        if earlier["kind"] in ("start", "exit"):
-            break
-        evidence = earlier["processes"] if earlier["kind"] == "evidence" else evidence
-    hidden = ("format", "kind", "message", "service")
-    return {key: value for key, value in end.items() if key not in hidden} | {"evidence": evidence}
-
-
-def _in_words(answer: dict[str, Any]) -> list[str]:
-    name = answer["service"]
-    lines = _ending_in_words(f"{name}: ", answer) if answer["exit"] else [f"{name}: has not exited"]
-    if answer.get("before"):
-        lines += _ending_in_words("before that: ", answer["before"])
-    lines += [f"  since then: {answer['trouble']}"] if answer["trouble"] else []
-    return [text.printable(line) for line in lines]
-
-
-def _ending_in_words(subject: str, end: dict[str, Any]) -> list[str]:
-    ago = text.duration(round(time.time() - end["time"]))
-    lines = [f"{subject}{end['exit']['cause']}", f"  at {render.clock(end['time'])}, {ago} ago"]
-    if end["terminated"] or end["killed_count"] or "draining" in end["steps"]:
-        lines.append(f"  {render.ladder(end)}")
-    lines += [f"  SURVIVED {render.stuck(process)}" for process in end["survivors"]]
-    lines += [f"  NOT PROVED: {end['unproved']}"] if end["unproved"] else []
-    for process in (end["evidence"] or [])[:10]:
-        states = [f"{t['state']} {t['wchan'] or ''}".strip() for t in process["threads"]]
-        summary = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
-        lines.append(f"  before the kill: {render.process(process)}; threads: {summary}")
-    return [*lines, *render.quoted(end["output"])]

@@ -73,7 +73,7 @@ class _Progress:
                 redirect_stderr=False,
             )
             self._live.start()
-        self._live.update(Text("\n".join(lines)), refresh=True)
+        self._live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def close(self) -> None:
         if self._live:

@@ -14,7 +14,7 @@ from nodectl.core import text
 @json_option
 @node_options
 def check(as_json: bool) -> int:
-    """Report every fault in the config, or show the start order and the longest stop.
+    """Report every fault in the config. With none, show the start order and the longest stop.
 
     \b
     Example:
@@ -36,7 +36,9 @@ def check(as_json: bool) -> int:
     stages = order.stages(order.graph(specs))
     longest = order.longest_stop(specs)
     missing = {spec.group: services.missing(spec, typed.env) for spec in specs}
-    warnings = [f"{name}: {fault[1]}, as yet" for name, fault in missing.items() if fault]
+    warnings = [
+        f"{name}.{fault[0]}: {fault[1]}, as yet" for name, fault in missing.items() if fault
+    ]
     if as_json:
         shown = [
             {
@@ -81,7 +83,7 @@ def check(as_json: bool) -> int:
 @json_option
 @node_options
 def prune(dry_run: bool, as_json: bool) -> None:
-    """Remove the Ray session folders that this node recorded and no process uses.
+    """Remove old Ray session folders. Only those that this node recorded and no process uses.
 
     \b
     Example:

@@ -89,6 +89,10 @@ def start(
         status = client.status() if not result["code"] else None
     except NotRunningError:
         result, status = _how_it_ended(folder, began), None
+    if status and not (services or no_wait or status["ready"]):
+        off = [s["name"] for s in status["services"] if s["required"] and s["state"] == "stopped"]
+        hint = f" (`nodectl start {' '.join(off[:5])}`)" if off else ""
+        result = {"code": 1, "message": f"not ready: {status['reasons'][0]}{hint}"}
     if as_json:
         render.say_json({**status, **result} if status else result)
     elif status and not no_wait:
@@ -167,7 +171,7 @@ def _how_to_use(status: Any) -> str:
 @click.command(cls=_Launching, options_metavar="[OPTIONS] [-- COMMAND...]")
 @_launch_options
 def run(words: tuple[str, ...], timeout: float, no_wait: bool, **endpoints: str | None) -> int:
-    """Run the node in the foreground, as under systemd or in a container.
+    """Run the node in the foreground, for systemd or a container.
 
     SIGTERM or Ctrl-C stops it, and a second Ctrl-C forces the stop. With a COMMAND, runs it
     once the node is ready, then stops the node and exits with the command's code. With

@@ -186,7 +186,7 @@ def stopping(folder: Folder, client: Client) -> Iterator[None]:
 @click.group()
 @node_options
 def systemd() -> None:
-    """Make a systemd unit for this installation, config and state folder.
+    """Make a systemd unit for this installation and config.
 
     \b
     Example:

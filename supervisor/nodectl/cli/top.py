@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import select
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from nodectl.store import history
 
 _EVENTS = 6
 _NARROW = 70
+_LOW = 12
 
 
 @click.command()
@@ -57,6 +59,7 @@ def _keys_one_by_one() -> Iterator[None]:
 
     before = termios.tcgetattr(0)
     tty.setcbreak(0)
+    signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would leave the shell on our screen.
     try:
         yield
     finally:
@@ -73,6 +76,7 @@ def _screen(client: Client, events: list[history.Event], width: int, height: int
         if (ray := status["ray"]) and ray.get("checks"):
             head.append(render.ray_line(ray))
         head += [f"degraded: {warning}" for warning in status["warnings"][:2]]
+        events = events if height >= _LOW else []
         room = height - len(head) - min(len(events), height // 4) - 2
         body = _body(status, processes, room, narrow=width < _NARROW)
     shown = events[len(events) - min(len(events), height // 4) :]
@@ -121,7 +125,7 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
                 [f"  +{len(tree) - len(shown)} more", "", "", *_usage(tree[len(shown) :]), ""]
             )
     if narrow:
-        rows = [[row[0], row[1] or row[2], *row[3:]] for row in rows]
+        rows = [[text.shorten(row[0], 14), row[1] or row[2], *row[3:]] for row in rows]
     header, *lines = render.table(rows, right=[2, 3] if narrow else [2, 3, 4])
     hidden = len(status["services"]) - len(services)
     return [click.style(header, bold=True), *lines, *([f"and {hidden} more"] if hidden else [])]

@@ -144,7 +144,7 @@ class Client:
         return cast(dict[str, Any], self._get("nodes", _NODES_PATIENCE))
 
     def start(self, *services: str, timeout: float = 120, wait: bool = True) -> Result:
-        """Start services in a running node. With none named, wait until the node is ready."""
+        """Start services in a running node. With none named, wait for those under way."""
         deadline = time.monotonic() + timeout
         while True:
             with contextlib.suppress(InterruptedExchangeError):
@@ -161,6 +161,8 @@ class Client:
         reason: str = "",
     ) -> Result:
         """Stop services. With none named, the node, and nodectl's own processes too."""
+        if grace_period is not None and grace_period < 0:
+            raise NodectlError("grace_period is negative", 2)
         began = heard_at = time.monotonic()
         while time.monotonic() < heard_at + 3 * _PATIENCE:
             # A stop can be repeated. The deadline stays where it was.

@@ -87,6 +87,8 @@ def read(root: Table, invocation: Invocation) -> NodeSpec:
             "containment", containments, "auto", invocation.env.get(variable), variable
         ),
     )
+    if spec.http == spec.grpc != default.grpc and units.address(spec.grpc)[1]:
+        node.fault("grpc", 'is the address of "http" too (each needs a port of its own)')
     root.close()
     return spec
 
@@ -147,6 +149,7 @@ def _check_together(
     root: Table, found: list[tuple[ServiceSpec, Table]], invocation: Invocation
 ) -> None:
     after = order.graph(spec for spec, _ in found)
+    last = {spec.group for spec, _ in found if spec.essential and spec.type == "oneshot"}
     for spec, source in found:
         if spec.name not in (spec.group, f"{spec.group}.0"):
             continue
@@ -155,9 +158,12 @@ def _check_together(
                 source.fault(
                     "after", f'no service is named "{earlier}"{source.hint(earlier, after)}'
                 )
+            elif earlier in last:
+                source.fault("after", f'"{earlier}" is an essential oneshot, so it ends the node')
         # What an earlier service may yet create, or the node can do without, is left to its launch.
+        # So are hooks, such as "ready.exec", of which `check` only warns.
         certain = spec.command and spec.required and not spec.after
-        if certain and (fault := services.missing(spec, invocation.env)):
+        if certain and (fault := services.missing(spec, invocation.env)) and "." not in fault[0]:
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
     if cycle := order.cycle(after):
         root.fault("services", f'"after" forms a cycle: {" after ".join(cycle)}')

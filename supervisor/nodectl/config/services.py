@@ -82,19 +82,26 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
 
 
 def missing(spec: ServiceSpec, env: Mapping[str, str]) -> tuple[str, str] | None:
-    """The key and the fault, if the service could not be launched as things stand."""
+    """The key and the fault, if the service or one of its hooks could not be run as yet."""
     if not os.path.isdir(spec.directory):
         return "directory", f"there is no folder {spec.directory}"
-    program = spec.command[0]
+    hooks = {"ready.exec": spec.ready, "live.exec": spec.live}
+    commands = {key: p.target for key, p in hooks.items() if p and p.kind == "exec"}
+    commands = {"command": spec.command, **commands, "stop.drain": spec.stop.drain}
+    faults = ((key, argv and _not_runnable(argv[0], spec, env)) for key, argv in commands.items())
+    return next(((key, fault) for key, fault in faults if fault), None)
+
+
+def _not_runnable(program: str, spec: ServiceSpec, env: Mapping[str, str]) -> str | None:
     path = spec.env.get("PATH", env.get("PATH", os.defpath))
     folders = [os.path.join(spec.directory, folder) for folder in path.split(":")]
     if shutil.which(program, path=":".join(folders)):
         return None
     if "/" not in program:
-        return "command", f'there is no program "{program}" on PATH'
+        return f'there is no program "{program}" on PATH'
     if os.path.isfile(program):
-        return "command", f"{program} is not executable (chmod +x it)"
-    return "command", f"there is no program {program}"
+        return f"{program} is not executable (chmod +x it)"
+    return f"there is no program {program}"
 
 
 def _read_environment(source: Table, scope: Scope) -> None:

@@ -185,7 +185,7 @@ def choice(choices: Collection[str]) -> Callable[[object], Any]:
         word = scalar(value).strip().lower().replace("_", "-")
         if word not in choices:
             raise ValueError(
-                f'"{value}" is none of {", ".join(choices)}{text.suggest(word, choices)}'
+                f'"{scalar(value)}" is none of {", ".join(choices)}{text.suggest(word, choices)}'
             )
         return word
 

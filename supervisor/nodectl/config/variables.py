@@ -35,6 +35,7 @@ class Scope:
     def __init__(self, variables: Mapping[str, str], folder: str) -> None:
         self._inherited = variables
         self._pending: dict[str, str] = {}
+        self._begun: set[str] = set()
         self.defined: dict[str, str] = {}
         self.folder = folder
         self._room = _MOST_SUBSTITUTED
@@ -47,6 +48,7 @@ class Scope:
         if name in self._pending:
             # Taken out first, so that PATH = "bin:${PATH}" finds the earlier value.
             template = self._pending.pop(name)
+            self._begun.add(name)
             try:
                 self.defined[name] = self.word(template)
             except RecursionError:
@@ -69,6 +71,8 @@ class Scope:
             raise ValueError("the variables of this table expand to more than 2 MiB")
         if default is not None:
             return value or default
+        if value is None and name in self._begun:
+            raise ValueError(f"${{{name}}} refers to itself, and has no earlier value")
         if value is None:
             raise ValueError(f"${{{name}}} is not set (set it, or write ${{{name}:-default}})")
         return value
@@ -117,5 +121,6 @@ def _unquoted(command: str) -> str:
 
 
 def _shell_syntax(command: str) -> str | None:
-    found = re.search(r"(?<!\S)(&&|\|\|?|&|;|[12]?>>?|<|2>&1)(?!\S)", _unquoted(command))
-    return found[1] if found else None
+    operator = r"(?<!\S)(?:&&|\|\|?|&|<)(?!\S)|;(?!\S)|(?<!\S)[12&]?>>?(?!=)(?:&1)?"
+    found = re.search(rf"{operator}|^\s*+[A-Za-z_]\w*+=", _unquoted(command))
+    return found[0].strip() if found else None

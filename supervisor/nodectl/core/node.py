@@ -204,6 +204,10 @@ class _Turn:
     def reload(self, specs: Sequence[ServiceSpec], request: StopRequest) -> None:
         difference = compare(self.node, specs)
         wanted = [name for name in difference.restarted if self.services[name].wanted]
+        present = [service for service in self.services.values() if not service.retired]
+        at_rest = {s.spec.group for s in present} - {s.spec.group for s in present if s.wanted}
+        added = set(difference.added)
+        fresh = [spec.name for spec in specs if spec.name in added and spec.group not in at_rest]
         for name in difference.removed:
             self.services[name] = replace(self.services[name], retired=True)
         self.stop([*difference.removed, *difference.restarted], request)
@@ -214,7 +218,7 @@ class _Turn:
                 self.services[spec.name] = replace(old, successor=spec, retired=False)
             else:
                 self.services[spec.name] = replace(old, spec=spec)
-        self.tell_each([*difference.added, *wanted], e.StartAsked())
+        self.tell_each([*fresh, *wanted], e.StartAsked())
         self.gates_moved = True
 
     def graph(self) -> order.Graph:

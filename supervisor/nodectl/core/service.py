@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import exits
+from nodectl.core import exits, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import KILL_WAIT, Order
 from nodectl.core.spec import ServiceSpec
@@ -289,7 +289,7 @@ def _decide(service: Service, ended: Exit, again: bool, now: float) -> Service:
     if not exits.restarts(spec.restart, ended):
         return _enter(service, Phase.FAILED if ended.failed else Phase.DONE, now)
     if spec.backoff.limit is not None and service.streak > spec.backoff.limit:
-        why = f"gave up after {spec.backoff.limit} restarts in a row"
+        why = f"gave up after {text.counted(spec.backoff.limit, 'restart')} in a row"
         return _enter(replace(service, why_not=why), Phase.FAILED, now)
     wait = exits.delay(spec.backoff, ended, service.streak, f"{service.run} {now}")
     service = _enter(service, Phase.BACKOFF, now, now + wait)

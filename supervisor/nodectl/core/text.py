@@ -82,7 +82,8 @@ def no_such_service(word: str, known: Iterable[str]) -> str:
 
 
 def last_lines(output: str, most: int = 20) -> list[str]:
-    lines = [line.rstrip() for line in output.split("\n") if line.strip()]
+    # Of a line that a progress bar has rewritten, only the last state.
+    lines = [line.rstrip().rpartition("\r")[2] for line in output.split("\n") if line.strip()]
     return [shorten(mask(printable(line[:2000])), 400) for line in lines[-most:]]
 
 

@@ -6,7 +6,7 @@ A result has "code", the exit code that it deserves, and "message".
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -26,6 +26,7 @@ Result = dict[str, Any]
 
 _OPTIONAL_WAIT = 1.0
 _CHECK_TIME = 60.0
+_OFF = (Phase.STOPPED, Phase.DONE, Phase.FAILED)
 
 
 class UsageError(Exception):
@@ -42,13 +43,15 @@ class Operations:
         self.engine = views.engine
         self.upgrade_to: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._reloading = asyncio.Lock()
+        self._rolling = asyncio.Lock()
 
     def resolve(self, words: Sequence[str]) -> list[str]:
         """The instances that these names stand for."""
         groups = self.views.health().groups
         for word in words:
             if word not in groups:
-                raise UsageError(text.no_such_service(word, groups))
+                hint = "" if text.suggest(word, groups) else " (if it is new, `nodectl reload`)"
+                raise UsageError(text.no_such_service(word, groups) + hint)
         return list(dict.fromkeys(name for word in words for name in groups[word]))
 
     def _services(self, names: Sequence[str]) -> list[Service]:
@@ -113,25 +116,36 @@ class Operations:
         def unready() -> list[Service]:
             return [service for service in self._services(names) if not service.ready]
 
+        def is_settled() -> bool:
+            left = unready()
+            stuck = any(map(has_failed, left)) or self._blockers(s for s in left if s.awaits_start)
+            return bool(engine.node.shutdown or not left or stuck)
+
         if timeout is not None:
-            await engine.until(
-                lambda: (
-                    engine.node.shutdown or not (left := unready()) or any(map(has_failed, left))
-                ),
-                timeout,
-            )
+            await engine.until(is_settled, timeout)
         if engine.node.shutdown:
             return await self._start_overtaken()
         if timeout is None or not (left := unready()):
             return _result(0, "asked" if timeout is None else "ready")
+        known = engine.state.reports
         if failed := list(filter(has_failed, left)):
-            known = engine.state.reports
             failures = [known[s.spec.name] for s in failed if s.spec.name in known]
             code = 4 if any(service.survived for service in failed) else 1
-            names = [service.spec.name for service in failed]
-            return _result(code, f"{text.listing(names)} did not become ready", failures=failures)
+            return _result(code, f"{_listed(failed)} did not become ready", failures=failures)
+        if blockers := self._blockers(waiting := [s for s in left if s.awaits_start]):
+            failures = [known[s.spec.name] for s in blockers if s.phase is Phase.FAILED]
+            return _result(1, _blocked(waiting, blockers), failures=failures)
         reasons = "; ".join(self.views.reasons(left))
         return _result(1, f"not ready after {text.duration(timeout)}, and still trying: {reasons}")
+
+    def _blockers(self, waiting: Iterable[Service]) -> list[Service]:
+        """What these wait for, directly or not, and nothing is going to start."""
+        if not (groups := {service.spec.group for service in waiting if service.spec.after}):
+            return []
+        services = self.engine.node.services.values()
+        gates = order.graph(s.spec for s in services if s.awaits_start or s.spec.group in groups)
+        needed = order.needed_by(groups, gates)
+        return [s for s in services if s.spec.group in needed and s.phase in _OFF and not s.ready]
 
     async def _start_overtaken(self) -> Result:
         engine = self.engine
@@ -184,21 +198,43 @@ class Operations:
         self, names: list[str], request: StopRequest, rolling: bool, timeout: float | None
     ) -> Result:
         names = names or self._wanted()
-        if any(service.spec.attached for service in self._services(names)):
+        services = self._services(names)
+        if any(service.spec.attached for service in services):
             raise UsageError("the COMMAND of `run` cannot be restarted")
+        if not names:
+            return _result(1, "nothing to restart: every service was stopped by name")
+        if blockers := [s for s in self._blockers(services) if s.spec.name not in names]:
+            hindered = [service for service in services if self._blockers([service])]
+            return _result(1, f"nothing was restarted: {_blocked(hindered, blockers)}")
         self.engine.record_request("restart", text.listing(names), request)
         began = time.monotonic()
-        batches = [[name] for name in self._in_start_order(names)] if rolling else [names]
-        result = _result(0, "ready")
-        for index, batch in enumerate(batches):
-            earlier = {service.spec.name: service.number for service in self._services(batch)}
-            self._ask(e.StopAsked(tuple(batch), request, then_start=True))
-            result = await self._await_replaced(batch, earlier, timeout)
-            if result["code"]:
-                if untouched := [name for later in batches[index + 1 :] for name in later]:
-                    result["message"] += f"; halted before {text.listing(untouched)}"
-                break
+        if rolling:
+            result = await self._roll(names, request, timeout)
+        else:
+            result = await self._replace(names, {}, request, timeout)
         return result | {"services": reports.since(self.engine, began, names)}
+
+    async def _roll(self, names: list[str], request: StopRequest, timeout: float | None) -> Result:
+        were_wanted, done = set(self._wanted()), dict[str, int]()
+        async with self._rolling:
+            left = self._in_rolling_order(names)
+            while left:
+                name = left.pop(0)
+                if name in were_wanted and name not in self._wanted():  # Stopped meanwhile.
+                    continue
+                if (result := await self._replace([name], done, request, timeout))["code"]:
+                    halted = f"; halted before {text.listing(left)}" if left else ""
+                    return result | {"message": result["message"] + halted}
+        return _result(0, "ready")
+
+    async def _replace(
+        self, names: list[str], done: dict[str, int], request: StopRequest, timeout: float | None
+    ) -> Result:
+        """Add them to `done`, with the numbers of their old runs, and wait for all in it."""
+        done |= {service.spec.name: service.number for service in self._services(names)}
+        self._ask(e.StopAsked(tuple(names), request, then_start=True))
+        awaited = [s.spec.name for s in self._services(list(done)) if s.wanted]
+        return await self._await_replaced(awaited or names, done, timeout)
 
     async def _await_replaced(
         self, names: list[str], earlier: dict[str, int], timeout: float | None
@@ -212,11 +248,12 @@ class Operations:
             )
         return await self._await_ready(names, earlier, timeout)
 
-    def _in_start_order(self, names: list[str]) -> list[str]:
-        services = self.engine.node.services
-        stages = order.stages(core.latest_graph(services.values()))
+    def _in_rolling_order(self, names: list[str]) -> list[str]:
+        """That of a start, with the unready first: no good replica goes while one is down."""
+        stages = order.stages(core.latest_graph(self.engine.node.services.values()))
         stage = {group: index for index, groups in enumerate(stages) for group in groups}
-        return sorted(names, key=lambda name: stage[services[name].spec.group])
+        ordered = sorted(self._services(names), key=lambda s: (stage[s.spec.group], s.ready))
+        return [service.spec.name for service in ordered]
 
     async def reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
         engine, launch = self.engine, self.engine.state.launch
@@ -226,8 +263,11 @@ class Operations:
                 containment.check_limits(spec.services, launch.cgroup, launch.containment_note)
             except ConfigError as error:
                 if not dry_run:
-                    engine.warn(f"reload refused, nothing changed: {'; '.join(error.faults)}")
+                    faults = "; ".join(error.faults)
+                    engine.record("refused", None, f"reload refused, nothing changed: {faults}")
                 return _result(2, "nothing changed", faults=error.faults)
+        if engine.node.shutdown:
+            return _result(1, "nothing changed: the node is being stopped")
         difference = core.compare(engine.node, spec.services)
         fixed = ("http", "grpc", "containment")
         changes = msgspec.to_builtins(difference) | {
@@ -244,6 +284,11 @@ class Operations:
         result = await self._await_replaced(names, earlier, timeout)
         if timeout is not None and not result["code"]:
             await engine.until(lambda: all(s.survived for s in self._leaving()))
+        optional = [s.spec.name for s in touched if s.wanted and s.spec.name not in names]
+        if timeout is not None and optional and not result["code"]:
+            tried = await self._await_replaced(optional, earlier, _OPTIONAL_WAIT)
+            if tried.get("failures"):
+                engine.warn(f"degraded: {tried['message']} (see `nodectl why`)")
         return result | {"changes": changes}
 
     def _leaving(self) -> list[Service]:
@@ -271,7 +316,13 @@ class Operations:
         return _result(0, f"upgraded from {self.views.version} to {lines[-1]}", version=lines[-1])
 
 
-_OFF = (Phase.STOPPED, Phase.DONE, Phase.FAILED)
+def _listed(services: Iterable[Service]) -> str:
+    return text.listing([service.spec.name for service in services])
+
+
+def _blocked(waiting: Iterable[Service], blockers: Sequence[Service]) -> str:
+    first = blockers[0].spec.group
+    return f"{_listed(waiting)} cannot start without {_listed(blockers)} (`nodectl start {first}`)"
 
 
 def stop_result(found: list[dict[str, Any]], began: float) -> Result:

@@ -8,7 +8,6 @@ import time
 
 from nodectl.store.logs import Lines, Log
 
-_PARTIAL_LINE_WAIT = 0.5
 _MOST_QUEUED = 2000
 
 
@@ -113,10 +112,10 @@ class Mirror(Outlet):
                 del self._stirred[name]
                 self._copy_block(name)
         if self._finishing or not woken:
-            for name, lines in self._lines.items():
-                self._write(lines.flush(_prefix(name)))
+            for lines in self._lines.values():
+                self._write(lines.flush())
         held = any(lines.held for lines in self._lines.values())
-        self._patience = _PARTIAL_LINE_WAIT if held else None
+        self._patience = Lines.PATIENCE if held else None
 
     def _copy_block(self, name: str) -> None:
         offset = self._offsets.get(name, 0)
@@ -125,9 +124,5 @@ class Mirror(Outlet):
             return
         self._offsets[name], self._stirred[name] = start + len(data), None
         self._dropped[name] = self._dropped.get(name, 0) + start - offset
-        if self._write(self._lines.setdefault(name, Lines()).feed(data, _prefix(name))):
+        if self._write(self._lines.setdefault(name, Lines()).feed(data, f"{name} | ".encode())):
             self._dropped[name] += len(data)
-
-
-def _prefix(name: str) -> bytes:
-    return f"{name} | ".encode()

@@ -30,6 +30,8 @@ def exit_fields(ended: Exit) -> dict[str, Any]:
 
 def note_change(engine: "Engine", old: Service, new: Service) -> None:
     name = new.spec.name
+    if old.phase is Phase.STARTING and new.order and not old.order and name in engine.runners:
+        engine.runners[name].never_ready = old.why_not
     if new.ready and not old.ready:
         engine.record("ready", name, "ready")
     elif old.ready and not new.ready and new.why_not:
@@ -60,7 +62,8 @@ def note_end(runner: "Runner", effect: e.Report) -> None:
         "survivors": runner.survivors() if effect.survived else [],
         "survived": effect.survived,
         "unproved": None if runner.kept.proved else _UNPROVED,
-        "output": runner.quote or ([] if asked else runner.output()),
+        "never_ready": runner.never_ready or None,
+        "output": runner.quote or ([] if asked and not runner.never_ready else runner.output()),
     }
     engine.state.reports[name] = {
         "service": name,

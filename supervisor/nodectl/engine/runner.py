@@ -46,6 +46,8 @@ class Runner:
         self.killed: dict[int, str] = {}
         self.killed_count = 0
         self.drain_fault: str | None = None
+        self.never_ready = ""
+        """Why it was not ready, if it began to end before it ever was."""
         self.quote: list[str] | None = None
         """Output that explains the run's end better than the end of its log does."""
         self.kept = Kept(engine.keepers, self._request((), {}))

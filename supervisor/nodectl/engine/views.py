@@ -16,6 +16,7 @@ from nodectl.host import procfs
 
 _CPU_SAMPLE = 0.25
 _MOST_REASONS = 20
+_VERBS = {Phase.BACKOFF: "is backing off", Phase.FAILED: "has failed"}
 
 
 class Health(Struct, frozen=True):
@@ -61,7 +62,15 @@ class Views:
     def reasons(self, unready: Iterable[Service]) -> list[str]:
         services = list(unready)
         found = [
-            ": ".join(filter(None, [f"{s.spec.name} is {s.phase}", self._standing_detail(s)]))
+            ": ".join(
+                filter(
+                    None,
+                    [
+                        f"{s.spec.name} {_VERBS.get(s.phase, f'is {s.phase}')}",
+                        self._standing_detail(s),
+                    ],
+                )
+            )
             for s in services[:_MOST_REASONS]
         ]
         more = len(services) - _MOST_REASONS

@@ -40,7 +40,7 @@ def own() -> str:
         if not os.access(path, os.W_OK) or not os.access(f"{path}/cgroup.procs", os.W_OK):
             raise CgroupError(f"{path} is not writable by this user")
         return path
-    raise CgroupError("cgroup v2 is not mounted")
+    raise CgroupError("no cgroup v2 is mounted in which this process can see itself")
 
 
 def create_node(name: str) -> str:

@@ -105,16 +105,26 @@ class Lines:
     """Cuts a stream into whole lines, so that several streams can share one output."""
 
     LONGEST = 1 << 20
+    PATIENCE = 0.5
+    """Seconds of silence after which a follower should show an unfinished line."""
 
     def __init__(self) -> None:
         self.held = b""
 
     def feed(self, data: bytes, prefix: bytes) -> bytes:
-        """The lines that `data` completes, each behind `prefix`. An endless one is folded."""
-        whole, newline, self.held = (self.held + data).rpartition(b"\n")
-        lines = prefix + whole.replace(b"\n", b"\n" + prefix) + b"\n" if newline else b""
-        return lines + (self.flush(prefix) if len(self.held) > self.LONGEST else b"")
+        """The lines that `data` completes. An endless one is folded.
 
-    def flush(self, prefix: bytes) -> bytes:
+        Each has the `prefix` that came with its first byte.
+        """
+        whole, newline, rest = data.rpartition(b"\n")
+        lines = b""
+        if newline:
+            lines = (self.held or prefix) + whole.replace(b"\n", b"\n" + prefix) + b"\n"
+            self.held = b""
+        if rest:
+            self.held = (self.held or prefix) + rest
+        return lines + (self.flush() if len(self.held) > self.LONGEST else b"")
+
+    def flush(self) -> bytes:
         held, self.held = self.held, b""
-        return prefix + held + b"\n" if held else b""
+        return held + b"\n" if held else b""
