@@ -16,7 +16,7 @@ set -euo pipefail
 
 # A name, a port and a token for this job alone, since jobs may share a machine.
 head=$SLURMD_NODENAME
-port=$((6400 + SLURM_JOB_ID % 1000))
+port=$(python -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
 export NODECTL_NAME=job-$SLURM_JOB_ID RAY_AUTH_MODE=token
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN

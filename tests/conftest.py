@@ -1,4 +1,3 @@
-import fcntl
 import os
 import shutil
 import signal
@@ -81,14 +80,3 @@ def nobody():
         pytest.skip("only root can become another user")
     open_up(TOOLS, Path(sys.prefix), Path(sys.base_prefix))
     return NOBODY
-
-
-@pytest.fixture(autouse=True)
-def one_cluster_at_a_time(request):
-    """Across test runs on one machine: two clusters on two cores miss their deadlines."""
-    if not request.node.get_closest_marker("ray"):
-        yield
-        return
-    with open(f"/tmp/nodectl-tests-{os.getuid()}.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

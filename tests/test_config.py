@@ -309,7 +309,6 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         (A.replace("1", "1; b"), '";" needs a shell'),
         (A.replace("1", "1 >out"), '">" needs a shell'),
         (A.replace("sleep", "PORT=80 sleep"), '"PORT=" needs a shell'),
-        (A + 'env = { A = "${B}", B = "${A}" }', "${A} refers to itself"),
         (A + "[node]\nhttp = 8780\ngrpc = 8780", 'is the address of "http" too'),
         (
             A + 'type = "oneshot"\nessential = true\n[services.b]\ncommand = "true"\nafter = "a"',
@@ -324,7 +323,7 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         ('[services.a]\nshell = true\ncommand = ["a"]', "write one string and not a list"),
         (A + 'directory = "gone"', "services.a.directory: there is no folder"),
         (A + 'env_file = "gone"', "gone: cannot be read: No such file"),
-        (A + 'env = { A = "${B}", B = "${A}" }', "services.a.env.A: ${A} is not set"),
+        (A + 'env = { A = "${B}", B = "${A}" }', "services.a.env.A: ${A} refers to itself"),
         (A + 'env = { "A=B" = 1 }', "cannot be the name of a variable"),
         (A + "env = { A = [1] }", "services.a.env.A: expected text, not a list"),
         (A + "replicas = 0", "expected a whole number from 1 up, not 0"),
@@ -436,6 +435,11 @@ ODD = [
     *map(toml, ["9" * 400, "http://[", [], [[]], [""], ["\0"], [{}], {}, {"": {}}, {"\0": "\0"}]),
     *("0", "-1", "1.5", "1e999", "nan", "true", "0x" + "f" * 5000, "2020-01-01", "10:00:00"),
 ]
+
+
+def test_a_typed_address_without_a_port_reaches_ray_with_one(folder):
+    typed = Invocation("n", None, str(folder), ENV, ray_words=("--address", "head"))
+    assert load.load(typed).services[0].ray.args == ("--address=head:6379",)
 
 
 def test_no_value_of_any_key_gives_a_traceback(config):
@@ -567,7 +571,7 @@ def test_check_shows_the_start_order_and_the_longest_stop(node):
         f"{node.config}: ok",
         "start order:   cache, db → api (2)",
         "longest stop:  1m21s until the last SIGKILL",
-        f"warning: api: there is no program {node.folder}/built-later, as yet",
+        f"warning: api.command: there is no program {node.folder}/built-later, as yet",
     ]
     told = node.json("check")
     assert (told["start_order"], told["longest_stop"]) == ([["cache", "db"], ["api"]], 81)

@@ -139,6 +139,8 @@ def test_a_killed_container_starts_again_on_its_old_state(node):
     second = Container(node)
     second.await_ready()
     assert list(strangers().values()).count(SLEEP) == 1
+    [warning] = node.events("warning")
+    assert "its container went down" in warning["message"]
     second.init.terminate()
     second.ends_with(0)
 

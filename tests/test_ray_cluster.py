@@ -29,6 +29,15 @@ JOB = """
 """
 
 
+@pytest.fixture
+def head_name(folder):
+    """A name for the head, in our mount namespace alone."""
+    (folder / "hosts").write_text(Path("/etc/hosts").read_text() + "\n127.0.0.2 rayhead\n")
+    subprocess.run(["mount", "--bind", folder / "hosts", "/etc/hosts"], check=True)
+    yield "rayhead"
+    subprocess.run(["umount", "/etc/hosts"], check=True)
+
+
 def test_workers_leave_and_fail_over_without_losing_the_job(nodes):
     head, leaver, crasher = rays.head(nodes), rays.worker(nodes, 1), rays.worker(nodes, 2)
     rays.start_together(head, leaver, crasher)
@@ -76,7 +85,37 @@ def test_workers_leave_and_fail_over_without_losing_the_job(nodes):
     crasher.wait("ray", ready=True, restarts=1)
     head.wait("ray", ready=True, restarts=0)
 
-    assert "1 worker node still attached" in head("stop").stderr
+    with taking(at_most=8):  # Neither waits out its 10 s for what will not exit.
+        assert "1 worker node still attached" in head("stop").stderr
+    with taking(at_most=8):
+        crasher("stop")
+
+
+def test_a_stop_waits_out_a_head_outage_and_the_autoscalers_removal_holds(nodes, head_name):
+    head, worker = rays.head(nodes), rays.worker(nodes, address=head_name)
+    rays.start_together(head, worker)
+    [gcs] = head.pids(role="gcs")
+    work = """
+        task = ray.remote(max_retries=0)(lambda: (mark("began"), until("go"), "finished")[-1])
+        print(ray.get(task.remote()))
+    """
+    with rays.driver(head, work) as job:
+        rays.marked(head, "began")
+        os.kill(gcs, signal.SIGSTOP)
+        stopping = worker.spawn("stop", "--grace-period", "110s")
+        wait_for(lambda: "the GCS did not take the drain" in worker.service("ray")["detail"])
+        os.kill(gcs, signal.SIGCONT)
+        (head.folder / "go").touch()
+        assert rays.output(job) == "finished"
+    assert stopping.wait(60) == 0
+
+    node_id = worker.json("start")["ray"]["node_id"]
+    remove = f"ray._raylet.GcsClient(address={rays.HEAD!r}).drain_nodes([{bytes.fromhex(node_id)}])"
+    with rays.driver(head, remove) as autoscaler:
+        rays.output(autoscaler)
+    assert worker.wait("ray", 60, state="done")["last_exit"]["kind"] == "drained"
+    head("stop")
+    assert not (head.folder / "ray" / "ray_current_cluster").exists()
 
 
 @pytest.mark.release
@@ -168,6 +207,10 @@ def test_tls_and_the_token_work_and_a_wrong_token_or_version_is_named(nodes, fol
     wrong("start", "--no-wait")
     assert wrong.wait("ray", state="backoff")["seconds_left"] > 15
     holds_for(lambda: wrong.service("ray")["restarts"] == 0, 1)
+
+    (folder / "foreign").mkdir()
+    distrusting = rays.worker(nodes, 4, env | _tls(folder / "foreign"))
+    assert "TLS failed" in distrusting("start", code=1).stderr
 
     other = folder / "other-ray"
     other.write_text(

@@ -1,11 +1,14 @@
 """The death of nodectl's own processes, damaged state, and upgrades."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ import nodectl
 from harness import (
     SLEEP,
     Workload,
+    held,
     is_alive,
     kill,
     python,
@@ -187,6 +191,51 @@ def test_a_bystander_with_a_recorded_pid_survives(contained):
             bystander.wait()
 
 
+def test_a_sweeper_does_not_take_the_dead_launchers_pid_for_the_launcher(node):
+    node.configure(one=shell("trap '' TERM; exec sleep 300") | {"stop": {"timeout": 3}})
+    launcher = node.spawn("run")
+    wait_for(lambda: node("status", code=None).returncode == 0)
+    pid = node.service("one")["pid"]
+    kill(node.keeper("one"))
+    wait_for(lambda: node.events("signal"))
+    launcher.kill()
+    launcher.wait()
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(launcher.pid - 1))
+    with running("sh", "-c", "cat; true", stdin=subprocess.PIPE, start_new_session=True) as parent:
+        assert parent.pid == launcher.pid
+        wait_for(lambda: not is_alive(pid))
+        assert parent.poll() is None
+
+
+def test_without_a_journal_an_adopted_run_is_not_called_proved(nodes):
+    node = nodes(env={"NODECTL_CONTAINMENT": "keeper"})
+    node.start(one=SLEEP)
+    kill(*own(node))
+    (node.state / "runs" / "one@1.json").unlink()
+    assert "NOT PROVED" in node("stop", code=4).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["no socket", "held daemon"])
+def test_stop_does_without_a_daemon_that_never_answers(node, fault):
+    node.start(one=SLEEP)
+    pids = node.status()["pids"]
+    with contextlib.ExitStack() as stack, taking(at_most=20):
+        if fault == "no socket":
+            (node.state / "control.sock").unlink()
+        else:
+            stack.enter_context(held("freeze", pids["daemon"]))
+            kill(pids["launcher"])
+        assert "no process is left" in node("stop").stdout
+    assert not strangers()
+
+
+def test_start_works_with_its_streams_closed(node):
+    node.configure(one=SLEEP)
+    node("start", under=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"])
+    assert node.status()["ready"]
+
+
 @pytest.mark.parametrize("state_too", [True, False])
 def test_state_from_before_a_reboot_signals_nobody(nodes, state_too):
     node = nodes(env={"NODECTL_CONTAINMENT": "keeper"})
@@ -258,6 +307,21 @@ def test_upgrade_moves_to_new_code_only_if_it_starts(nodes, folder):
     assert_unbroken(node.log("counter"))
     node("restart")
     assert Path(f"/proc/{node.keeper('counter')}/comm").read_text() == "newer-keeper\n"
+
+
+def test_upgrade_goes_back_if_the_new_daemon_does_not_come_up(node, folder):
+    venv.create(folder / "new", symlinks=True)
+    [site] = folder.glob("new/lib/*/site-packages")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    daemon = shutil.copytree(Path(nodectl.__file__).parent, site / "nodectl") / "daemon.py"
+    daemon.write_text(daemon.read_text().replace("    uvloop.run(", "    1 / 0 and uvloop.run("))
+    node.start(one=SLEEP)
+    pid = node.service("one")["pid"]
+    said = node("upgrade", under=[folder / "new/bin/python"], code=1).stderr
+    assert "the running version stays" in said
+    assert node.service("one")["pid"] == pid
+    assert "ZeroDivisionError" in node.own_log()
+    (node.state / "nodectl.log").write_text("")
 
 
 def test_launcher_and_keepers_load_only_the_standard_library():

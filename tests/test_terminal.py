@@ -54,7 +54,7 @@ def test_start_and_stop_show_what_they_wait_for_and_leave_only_the_result(node, 
     ready = {"exec": ["test", "-e", "go"], "interval": 0.1}
     node.configure(api={"command": SLEEP, "ready": ready, "stop": {"drain": drain}})
     terminal.press("nodectl start", "Enter")
-    terminal.shows("exec probe: exited with code 1")
+    terminal.shows("exec probe: exited")
     (node.folder / "go").touch()
     assert "starting" not in terminal.shows("READY")
 

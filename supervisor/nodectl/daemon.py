@@ -43,7 +43,7 @@ from nodectl.engine.views import Views
 from nodectl.host import linux, records, wire
 from nodectl.host.folder import Folder
 from nodectl.host.launcher import HANDOVER, SIGNALS, Handover
-from nodectl.ray.driver import Ray
+from nodectl.ray.service import Ray
 from nodectl.store import history, logs
 from nodectl.store import state as stored
 from nodectl.store.state import Launch, State
@@ -65,9 +65,7 @@ class Daemon:
         self._outlets: list[Outlet] = [self._console]
         self._grpc: object = None
         state = self._load()
-        self.engine = Engine(
-            self._folder, state, launcher, bool(handover["sole_reaper"]), self._make_driver
-        )
+        self.engine = Engine(self._folder, state, launcher, handover, self._make_driver)
         self._views = Views(self.engine, __version__, {"http": None, "grpc": None})
         self._operations = Operations(self._views)
 

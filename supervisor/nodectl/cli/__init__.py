@@ -20,7 +20,9 @@ def main() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a lock could land on a closed stream.
         os.set_inheritable(fd, True)
     os.close(fd)
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (for as long as we run)
+    if not (sys.stdout and sys.stderr):
+        nowhere = open(os.devnull, "w")  # noqa: SIM115 (for as long as we run)
+        sys.stdout, sys.stderr = sys.stdout or nowhere, sys.stderr or nowhere
     try:
         gc.disable()  # What is imported stays. Collecting it, now and at exit, only takes time.
         from nodectl.cli.app import run

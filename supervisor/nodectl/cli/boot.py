@@ -27,7 +27,7 @@ from nodectl.store import history
 from nodectl.store import state as stored
 from nodectl.store.state import Launch, State
 
-MOST_SWEEPS = 5
+MOST_SWEEPS = 4
 _LARGEST_OWN_LOG = 1 << 20
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
@@ -185,10 +185,12 @@ class Boot:
             "cgroup": launch.cgroup,
             "foreground": False,
             "sole_reaper": None,
+            "inherited": self._folder.known_runs(),
             "keepers": [],
             "fifos": {},
             "asked": [],
             "upgraded": False,
+            "fallback": None,
             "stop": stop,
         }
 

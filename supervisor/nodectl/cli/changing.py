@@ -9,6 +9,7 @@ import click
 from nodectl.cli import options, progress, render
 from nodectl.cli.options import json_option, node_options, services_argument, wait_options
 from nodectl.client import NodectlError
+from nodectl.host import procfs
 
 
 @click.command()
@@ -94,11 +95,18 @@ def upgrade(as_json: bool) -> int:
     Example:
       pip install --upgrade . && nodectl upgrade
     """
-    client, _ = options.connect()
+    client, folder = options.connect()
     old = client.status()["pids"]["daemon"]
     result = client._once("upgrade", python=sys.executable)
-    while not result["code"] and client.status()["pids"]["daemon"] == old:
+    while not result["code"] and (new := client.status()["pids"]["daemon"]) == old:
         time.sleep(0.02)
+    if (
+        not result["code"]
+        and (daemon := procfs.read(new))
+        and procfs.argv(daemon)[0] != sys.executable
+    ):
+        why = f"the installed one did not come up (see {folder.own_log})"
+        result = {"code": 1, "message": f"the running version stays, since {why}"}
     if as_json:
         render.say_json(result)
     elif not result["code"]:

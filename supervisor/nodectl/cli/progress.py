@@ -45,7 +45,8 @@ class _Progress:
 
     def _show(self, services: list[dict[str, Any]], count: int) -> None:
         rows = [
-            [s["name"], s["state"], f"{s['seconds']:.0f}s", render.detail(s)] for s in services[:10]
+            [s["name"], s["state"], f"{s['seconds']:.0f}s", render.deadline(s), s["detail"]]
+            for s in services[:10]
         ]
         more = [f"and {count - len(rows)} more"] if count > len(rows) else []
         lines = [*render.table(rows, right=[2]), *more]

@@ -65,13 +65,16 @@ def headline(status: Json) -> str:
     return f"{status['name']}  {state}  up {up}  containment: {status['containment']}"
 
 
+def deadline(service: Json) -> str:
+    if service["seconds_left"] is None or service["state"] == "killing":
+        return ""
+    what = {"backoff": "restart", "terminating": "SIGKILL"}.get(service["state"], "signal")
+    return f"{what} in {text.duration(service['seconds_left'])}"
+
+
 def detail(service: Json) -> str:
     """What there is to say of a service beyond its state."""
-    words = [service["detail"]]
-    if service["seconds_left"] is not None and service["state"] != "killing":
-        what = {"backoff": "restart", "terminating": "SIGKILL"}.get(service["state"], "signal")
-        words.append(f"{what} in {text.duration(service['seconds_left'])}")
-    return "; ".join(filter(None, words))
+    return "; ".join(filter(None, [service["detail"], deadline(service)]))
 
 
 def status(status: Json) -> list[str]:

@@ -206,5 +206,6 @@ def _run(
             client.stop()
     if command and booting.can_adopt:
         raise NodectlError(f"services of {folder.name} are still running (`nodectl stop` first)", 2)
-    systemd.record_owner(folder)
+    if not command:  # Or a later `start` would have systemd run the job again.
+        systemd.record_owner(folder)
     booting.in_foreground(booting.prepare(typed, services, 0 if no_wait else timeout))

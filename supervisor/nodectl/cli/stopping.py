@@ -1,7 +1,9 @@
 """`stop`, whether or not a launcher is there to ask."""
 
+import contextlib
 import itertools
 import os
+import signal
 import time
 from typing import Any
 
@@ -9,8 +11,18 @@ import click
 
 from nodectl.cli import options, progress, render, systemd
 from nodectl.cli.options import json_option, node_options, services_argument
-from nodectl.client import Client, NodectlError, NotRunningError, Result, _caller
+from nodectl.client import (
+    Client,
+    NodectlError,
+    NotRunningError,
+    Result,
+    _caller,
+    _UnansweredStopError,
+)
+from nodectl.host import procfs
 from nodectl.host.folder import Folder
+
+_SILENCE = 10.0
 
 
 @click.command()
@@ -64,8 +76,11 @@ def _stop_services(
 def _stop(client: Client, folder: Folder, how: dict[str, Any]) -> Result:
     began, grace = time.monotonic(), how["grace_period"]
     for tries in itertools.count():
+        client._stop_silence = _SILENCE * 2**tries  # The machine may only be slow.
         try:
             return client.stop(**how)
+        except _UnansweredStopError:
+            _depose(folder)
         except NotRunningError as error:
             if not folder.has_leftovers():
                 return {"code": 0, "message": str(error)}
@@ -82,6 +97,22 @@ def _stop(client: Client, folder: Folder, how: dict[str, Any]) -> Result:
             os.close(lock)
             continue
         request = StopRequest(_caller(), how["reason"], 0 if how["force"] else left, how["drain"])
-        if result := booting.stop_leftovers(request, client):
-            return result
+        with contextlib.suppress(_UnansweredStopError):
+            if result := booting.stop_leftovers(request, client):
+                return result
     raise boot.unswept(folder)
+
+
+def _depose(folder: Folder) -> None:
+    """Make way for a launcher of our own. Keepers and services are not touched."""
+    holders = folder.holders()
+    if holders and (holders[0][0] == 1 or systemd.owner(folder)):
+        # Its death would take everything along. It has a deadline of its own for a SIGTERM.
+        procfs.send_signal(holders[0], signal.SIGTERM)
+        return
+    render.complain("the daemon does not answer; ending it and its launcher, to stop without them")
+    for holder in holders:
+        procfs.send_signal(holder, signal.SIGKILL)
+    deadline = time.monotonic() + 1
+    while folder.is_locked() and time.monotonic() < deadline:
+        time.sleep(0.01)

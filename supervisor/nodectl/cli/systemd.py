@@ -78,7 +78,15 @@ def owner(folder: Folder) -> Unit | None:
     try:
         record = records.read(folder.unit) or {}
         unit = Unit(str(record["name"]), bool(record["user"]), os.stat(folder.path).st_uid)
-    except (records.UnreadableError, KeyError, OSError):
+    except records.UnreadableError as error:
+        from nodectl.store.state import set_aside
+
+        render.complain(
+            f"{folder.unit} {error}; it is set aside as {set_aside(folder.unit)}. If systemd"
+            " runs this node, use `systemctl start`, which writes it again"
+        )
+        return None
+    except (KeyError, OSError):
         return None
     if unit.name == _own_unit() and MARKER not in os.environ:
         return None  # We are its ExecStop= or the like, and systemd is waiting for us.

@@ -53,6 +53,10 @@ class NotRunningError(NodectlError):
         super().__init__(message, 3)
 
 
+class _UnansweredStopError(NodectlError):
+    pass
+
+
 class Exit(TypedDict):
     code: int | None
     signal: str | None
@@ -131,6 +135,7 @@ class Client:
         except ValueError as error:
             raise NodectlError(str(error), 2) from None
         self._on_message: Callable[[dict[str, Any]], None] = lambda message: None
+        self._stop_silence = 3 * _PATIENCE
 
     def status(self) -> Status:
         return cast(Status, self._get("status"))
@@ -164,7 +169,7 @@ class Client:
         if grace_period is not None and grace_period < 0:
             raise NodectlError("grace_period is negative", 2)
         began = heard_at = time.monotonic()
-        while time.monotonic() < heard_at + 3 * _PATIENCE:
+        while time.monotonic() < heard_at + self._stop_silence:
             # A stop can be repeated. The deadline stays where it was.
             left = grace_period and max(grace_period - (time.monotonic() - began), 0)
             options = {"grace_period": left, "force": force, "drain": drain, "reason": reason}
@@ -174,10 +179,10 @@ class Client:
             except InterruptedExchangeError:
                 if time.monotonic() > asked_at + 2 * _STOP_PATIENCE:
                     heard_at = time.monotonic()
-                if launcher := self._folder.launcher():
+                for launcher in self._folder.holders()[:1]:
                     procfs.send_signal(launcher, signal.SIGCONT)
                     procfs.send_signal(launcher, signal.SIGUSR1)
-        raise NodectlError(str(self._silent()), 4)
+        raise _UnansweredStopError(str(self._silent()), 4)
 
     def restart(
         self,

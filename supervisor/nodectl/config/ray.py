@@ -34,9 +34,11 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
         spec = replace(spec, essential=True, required=True, restart="never")
     words = flags.without(words, "--block")
     default = RaySpec(())
+    if (address := _head_to_join(source, words)) and address != flags.value(words, "--address"):
+        words = flags.merge(words, [f"--address={address}"])  # Ray takes none without a port.
     ray = RaySpec(
         args=words,
-        address=_head_to_join(source, words),
+        address=address,
         private=not _has_role(words),
         watch=probes.read_timing(source.table("live"), scope, default.watch),
         retention=source.get("retention", scope.expanded(units.duration)),

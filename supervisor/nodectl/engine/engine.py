@@ -21,6 +21,7 @@ from nodectl.engine.links import LauncherLink
 from nodectl.engine.runner import Runner
 from nodectl.host import records
 from nodectl.host.folder import Folder
+from nodectl.host.launcher import Handover
 from nodectl.host.procfs import Identity
 from nodectl.host.wire import Message
 from nodectl.store import history
@@ -40,14 +41,14 @@ class Engine:
         folder: Folder,
         state: State,
         launcher: LauncherLink,
-        sole_reaper: bool,
+        handover: Handover,
         make_driver: Callable[[Runner], Driver],
     ) -> None:
         self.folder = folder
         self.state = state
         self.launcher = launcher
         self.make_driver = make_driver
-        self.keepers = Keepers(folder, launcher, state.launch, sole_reaper, self.warn)
+        self.keepers = Keepers(folder, launcher, state.launch, handover, self.warn)
         self.runners: dict[str, Runner] = {}
         self.revision = 0
         """Counts changes, for whoever caches something about the node."""

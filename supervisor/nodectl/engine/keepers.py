@@ -16,6 +16,7 @@ from nodectl.core.spec import ServiceSpec
 from nodectl.engine.links import KeeperLink, LauncherLink
 from nodectl.host import cgroups, procfs
 from nodectl.host.folder import Folder
+from nodectl.host.launcher import Handover
 from nodectl.host.procfs import Identity
 from nodectl.host.wire import Message
 from nodectl.store.state import Launch
@@ -33,13 +34,14 @@ class Keepers:
         folder: Folder,
         launcher: LauncherLink,
         launch: Launch,
-        sole_reaper: bool,
+        handover: Handover,
         complain: Callable[[str], None],
     ) -> None:
         self.folder = folder
         self.launcher = launcher
         self.launch = launch
-        self.sole_reaper = sole_reaper
+        self.sole_reaper = handover["sole_reaper"]
+        self.inherited = set(handover["inherited"])
         self.complain = complain
         self.launcher_identity = procfs.identify(os.getppid())
         self.followed = False
@@ -188,7 +190,7 @@ class Kept:
     async def _replace_keeper(self) -> None:
         keepers, began = self._keepers, self.began or {}
         # The orphans of a keeper go to the launcher that forked it, where none can hide.
-        ours = tuple(began.get("launcher", keepers.launcher_identity)) == keepers.launcher_identity
+        caught = keepers.sole_reaper and self.run not in keepers.inherited
         cgroup = began.get("cgroup", self.request["cgroup"])
         remains = began.get("remains") or {"leader": began.get("leader"), "proved": True}
         request = self.request | {
@@ -197,8 +199,8 @@ class Kept:
             "attached": False,
             "remains": {
                 "leader": remains["leader"],
-                "reaper": keepers.launcher_identity[0] if keepers.sole_reaper else None,
-                "proved": bool(cgroup or (remains["proved"] and ours and keepers.sole_reaper)),
+                "reaper": keepers.launcher_identity if keepers.sole_reaper else None,
+                "proved": bool(cgroup or (remains["proved"] and caught)),
             },
         }
         # A keeper's socket closes a moment before its children are given their new parent.

@@ -276,10 +276,10 @@ class Runner:
         request = self.engine.keepers.request(name, self.spec, argv, env)
         return await self.engine.keepers.run_helper(request | overrides, until)
 
-    async def give_up(self, cause: str) -> None:
+    async def give_up(self, cause: str, kind: Kind = Kind.UNRESPONSIVE) -> None:
         """End a run that lives but does not work, after saving the evidence."""
         tree = await asyncio.to_thread(self.survivors)
         self.record(
             "evidence", f"saved before the kill: {cause}", processes=tree, output=self.output()
         )
-        self.engine.post(e.Ended(self.run, Exit(Kind.UNRESPONSIVE, cause)))
+        self.engine.post(e.Ended(self.run, Exit(kind, cause)))

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import socket
 from collections.abc import Iterator
 
@@ -64,12 +65,11 @@ class Folder:
             pass
         return False
 
-    def launcher(self) -> procfs.Identity | None:
-        """Who signed the lock, for reaching a launcher whose daemon does not answer."""
-        match procfs.read_file(self.lock).decode(errors="replace").split():
-            case [boot, pid, started] if boot == procfs.boot() and (pid + started).isdecimal():
-                return int(pid), int(started)
-        return None
+    def holders(self) -> list[procfs.Identity]:
+        """The launcher, and then its daemon, for reaching them when they do not answer."""
+        boot, _, signed = procfs.read_file(self.lock).decode(errors="replace").partition(" ")
+        found = re.findall(r"([0-9]+):([0-9]+)", signed) if boot == procfs.boot() else []
+        return [(int(pid), int(started)) for pid, started in found]
 
     def has_leftovers(self) -> bool:
         """A node that was stopped cleanly leaves neither its state nor a run."""
@@ -79,10 +79,10 @@ class Folder:
         return [run for run in self.known_runs() if is_listening(self.keeper_socket(run))]
 
 
-def sign_lock(fd: int) -> None:
-    pid, started = procfs.identify(os.getpid())
+def sign_lock(fd: int, *pids: int) -> None:
+    holders = [f"{pid}:{started}" for pid, started in map(procfs.identify, pids)]
     with contextlib.suppress(OSError):
-        os.pwrite(fd, f"{procfs.boot()} {pid} {started}".ljust(127).encode() + b"\n", 0)
+        os.pwrite(fd, " ".join([procfs.boot(), *holders]).ljust(127).encode() + b"\n", 0)
 
 
 @contextlib.contextmanager

@@ -102,7 +102,6 @@ class Keeper:
                 "protocol": PROTOCOL,
                 "boot": procfs.boot(),
                 "keeper": procfs.identify(os.getpid()),
-                "launcher": procfs.identify(os.getppid()),
                 "offset": self._sink.offset if isinstance(self._sink, Log) else 0,
                 **{key: request[key] for key in ("cgroup", "marker", "remains")},
             }

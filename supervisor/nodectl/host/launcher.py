@@ -46,11 +46,15 @@ class Handover(TypedDict):
     foreground: bool
     sole_reaper: bool | None
     """Whether every orphan that comes to us is one of our keepers'. None: not yet known."""
+    inherited: list[str]
+    """The runs that an earlier launcher began, whose orphans do not come to this one."""
     keepers: list[int]
     fifos: dict[str, int]
     asked: list[str]
     """The stop signals so far, kept for a daemon that has not heard of them."""
     upgraded: bool
+    fallback: str | None
+    """The interpreter before an upgrade, until a daemon of the new one has come up."""
     stop: Message | None
     """A stop request, if stopping what an earlier launcher left is all that this one is for."""
 
@@ -75,6 +79,7 @@ class Launcher:
         self._served = handover["upgraded"]
         self._failed_boots = 0
         self._boot_at = 0.0
+        self._silence: str | None = None
         self._replaced: str | None = None
         self._budget = _PATIENCE_AT_BOOT
         self._kill_at = math.inf
@@ -89,8 +94,8 @@ class Launcher:
         if self._handover["sole_reaper"] is None:
             # PID 1 inherits the orphans of `kubectl exec`, and `exec nodectl` a shell's children.
             self._handover["sole_reaper"] = os.getpid() != 1 and not self._reap()
-        for run in self._folder.known_runs():
-            if os.path.exists(self._folder.fifo(run)):  # Of an earlier launcher.
+        for run in self._handover["inherited"]:
+            if os.path.exists(self._folder.fifo(run)):
                 with contextlib.suppress(OSError):
                     self._hold_fifo(run)
         gc.freeze()  # A collection in a keeper would copy the pages that it shares with us.
@@ -123,7 +128,7 @@ class Launcher:
                 return self._boot_at
             self._start_daemon(now)
         elif now >= self._heard_at + self._patience:
-            self._replaced = f"was silent for {now - self._heard_at:.0f}s"
+            self._silence = f"was silent for {now - self._heard_at:.0f}s"
             os.kill(self._daemon, signal.SIGKILL)  # An unreaped child's PID is not reused.
             self._heard_at = now
         return self._heard_at + self._patience
@@ -142,6 +147,7 @@ class Launcher:
                 ours.close()
                 self._daemon_ended(f"could not be started: {error}")
                 return
+        sign_lock(self._handover["fds"]["lock"], os.getpid(), self._daemon)
         self._channel = Channel(ours)
         self._channel.send(
             {
@@ -164,12 +170,17 @@ class Launcher:
         self._daemon = self._channel = None
         if self._verdict:
             return
-        self._replaced = self._replaced or how
+        self._replaced, self._silence = self._silence or how, None
         _complain(f"the daemon {self._replaced}")
         booted = self._patience != _PATIENCE_AT_BOOT
         self._failed_boots = 0 if booted else self._failed_boots + 1
         self._boot_at = time.monotonic() + min(0.2 * self._failed_boots, 5.0)
-        if self._failed_boots >= _BOOT_ATTEMPTS and not (self._served or self._keepers):
+        if self._failed_boots < _BOOT_ATTEMPTS:
+            return
+        if python := self._handover["fallback"]:
+            _complain(f"the upgrade failed; going back to {python}")
+            self._verdict = {"type": "upgrade", "python": python}
+        elif not (self._served or self._keepers):
             self._verdict = {"type": "exit", "code": 1}
 
     def _obey(self, message: Message) -> None:
@@ -177,6 +188,7 @@ class Launcher:
         match message["type"]:
             case "alive":
                 self._patience, self._served = _PATIENCE, True
+                self._handover["fallback"] = None
             case "spawn":
                 self._fork_keeper(message)
             case "forget":
@@ -305,6 +317,7 @@ class Launcher:
         self._verdict = None
         self._handover["keepers"] = list(self._keepers)
         self._handover["upgraded"] = True
+        self._handover["fallback"] = None if self._handover["fallback"] else sys.executable
         argv, env = command(verdict["python"], "nodectl.host.launcher", self._handover)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait for our successor.
         for fd in self._handover["fifos"].values():
@@ -344,7 +357,7 @@ def main() -> NoReturn:
     linux.close_all_but(*handover["fds"].values(), *handover["fifos"].values())
     for fd in handover["fifos"].values():
         os.set_inheritable(fd, False)
-    sign_lock(handover["fds"]["lock"])
+    sign_lock(handover["fds"]["lock"], os.getpid())
     os.chdir("/")
     Launcher(handover).run()
 

@@ -81,7 +81,8 @@ def argv(process: Process) -> list[str]:
 def boot() -> str:
     """Names the span in which an identity holds: this boot, and this PID namespace."""
     boot_id = read_file("/proc/sys/kernel/random/boot_id").decode().strip()
-    return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}"
+    # A restarted container often gets the number of its dead namespace again.
+    return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}/{identify(1)[1]}"
 
 
 def scan() -> list[Process]:

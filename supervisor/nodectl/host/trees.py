@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 from nodectl.host import cgroups, procfs
 from nodectl.host.procfs import Identity, Process
@@ -44,7 +45,7 @@ class Remains(Descendants):
         leader: Identity | None,
         marker: str,
         fifo: str,
-        reaper: int | None,
+        reaper: Sequence[int] | None,
     ) -> None:
         super().__init__(cgroup)
         self._known = {leader} if leader else set()
@@ -56,7 +57,11 @@ class Remains(Descendants):
         ours = os.getsid(0)
         table = [process for process in procfs.scan() if process.session != ours]
         in_cgroup = {process.identity for process in _in_cgroup(self.cgroup)}
-        proved = [p for p in table if p.identity in in_cgroup or self._is_proved(p)]
+        # Alive after the scan, so its PID was its own throughout.
+        reaper = self._reaper[0] if self._reaper and procfs.find(self._reaper) else None
+        proved = [
+            p for p in table if p.identity in in_cgroup or p.ppid == reaper or self._is_proved(p)
+        ]
         sessions = {process.session for process in proved}
         found = {process.pid: process for process in table if process.session in sessions}
         children = procfs.by_parent(table)
@@ -69,7 +74,7 @@ class Remains(Descendants):
         return not self.members()
 
     def _is_proved(self, process: Process) -> bool:
-        if process.identity in self._known or process.ppid == self._reaper:
+        if process.identity in self._known:
             return True
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/{process.pid}/fd/1") == self._fifo:

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,12 +15,12 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import Order
 from nodectl.core.service import UP
 from nodectl.engine.driver import Driver
-from nodectl.engine.engine import Engine
 from nodectl.engine.keepers import exit_of
 from nodectl.engine.runner import Runner
 from nodectl.host.procfs import Process
 from nodectl.host.wire import Message
-from nodectl.ray import errors, launch, leftovers, nodes, processes
+from nodectl.ray import drain, errors, launch, leftovers, processes
+from nodectl.ray.drain import Drain
 from nodectl.ray.errors import CallError
 from nodectl.ray.health import Health
 from nodectl.ray.messages import DEATH_DRAINED, NODE_DEAD
@@ -30,55 +29,19 @@ from nodectl.ray.rpc import Gcs, Raylet
 from nodectl.ray.settings import LOOPBACK, Settings
 
 _CALL_TIMEOUT = 2.0
-_DRAIN_CALL_TIMEOUT = 10.0
 _REGISTER_WITHIN = 60.0
-_LAST_WORD = 0.3
 _PRUNE_EVERY = 3600.0
-_STATE_LOST = "the cluster's state goes with a head's restart, unless the GCS stores it outside"
-
-
-class Ray:
-    """What outlasts a run of Ray."""
-
-    def __init__(self) -> None:
-        self._calls: set[asyncio.Task[None]] = set()
-
-    def driver(self, runner: Runner) -> Driver:
-        return RayDriver(runner, self)
-
-    def send(self, engine: Engine, call: Coroutine[None, None, None]) -> None:
-        """Make a call that nothing waits for."""
-
-        async def attempt() -> None:
-            with contextlib.suppress(CallError):
-                await call
-
-        self._calls.add(task := engine.spawn(attempt()))
-        task.add_done_callback(self._calls.discard)
-
-    async def finish(self) -> None:
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=_LAST_WORD)
-
-    async def nodes(self, engine: Engine) -> dict[str, Any]:
-        service = next((s for s in engine.node.services.values() if s.spec.ray), None)
-        if service is None or service.spec.ray is None:
-            return {"error": "this node runs no Ray"}
-        runner = engine.runners.get(service.spec.name)
-        facts = runner.driver.facts() if runner else {}
-        if not (address := service.spec.ray.address or facts.get("address")):
-            return {"error": f"this node is the head, and its Ray is {service.phase}"}
-        env = engine.state.launch.invocation.env | service.spec.env
-        gcs = Gcs(address, Settings(env, service.spec.directory))
-        return await nodes.table(gcs, facts.get("node_id"))
+_STATE_LOST = "the cluster's state goes with the head, unless the GCS stores it outside"
+_DRAINED = "was drained from outside, so only `nodectl start ray` brings it back"
 
 
 class RayDriver(Driver):
-    def __init__(self, runner: Runner, ray: Ray) -> None:
+    def __init__(self, runner: Runner, send: Callable[[Coroutine[None, None, None]], None]) -> None:
+        """`send` makes a call that nothing waits for, and that may outlast the run."""
         super().__init__(runner)
         spec = runner.spec
         assert spec.ray
-        self._ray = ray
+        self._send = send
         self._spec = spec.ray
         self._is_head = spec.ray.address is None
         self._settings = Settings(
@@ -90,6 +53,7 @@ class RayDriver(Driver):
             self._claims.take(name)
         self._command: tuple[tuple[str, ...], dict[str, str]] = ((), {})
         self._health: Health | None = None
+        self._drain: Drain | None = None
         self._lost: dict[str, str] = {}
         """Components that have exited, and how."""
         self._told: set[str] = set()
@@ -212,7 +176,13 @@ class RayDriver(Driver):
                     leftovers.offer_address(self._notes["session"], self._notes["address"])
             self.runner.engine.wake()
         self._quote("gcs" if "GCS" in verdict else "raylet")
-        await self.runner.give_up(f"{verdict}; {_STATE_LOST}" if self._is_head else verdict)
+        if self._notes.get("draining"):
+            await self.runner.give_up(self._with_loss(f"{_DRAINED}; {verdict}"), Kind.DRAINED)
+        else:
+            await self.runner.give_up(self._with_loss(verdict))
+
+    def _with_loss(self, cause: str) -> str:
+        return f"{cause}; {_STATE_LOST}" if self._is_head else cause
 
     async def _prune_now_and_then(self) -> None:
         while (age := self._spec.retention) is not None:
@@ -238,13 +208,10 @@ class RayDriver(Driver):
             return None
         if expected:
             return ended
-        if role == "raylet" and await self._was_drained(exited["code"] == 0):
-            cause = "was drained from outside, so it is not brought back"
-            return replace(ended, kind=Kind.DRAINED, cause=cause)
         self._quote(role)
-        cause = f"{_TITLES[role]} {_verb(ended.cause)}" + (
-            f"; {_STATE_LOST}" if self._is_head else ""
-        )
+        if role == "raylet" and await self._was_drained(exited["code"] == 0):
+            return replace(ended, kind=Kind.DRAINED, cause=self._with_loss(_DRAINED))
+        cause = self._with_loss(f"{_TITLES[role]} {_verb(ended.cause)}")
         return replace(ended, kind=ended.kind if ended.failed else Kind.CRASHED, cause=cause)
 
     def _failed_launch(self, ended: Exit) -> Exit:
@@ -265,10 +232,8 @@ class RayDriver(Driver):
             return bool(self._notes.get("draining"))
         with contextlib.suppress(CallError):
             for node in await self._gcs().nodes(_CALL_TIMEOUT):
-                if (
-                    node.id.hex() == self._notes.get("node_id")
-                    and node.death.reason in DEATH_DRAINED
-                ):
+                drained = node.death.reason in DEATH_DRAINED or errors.REMOVED in node.death.text
+                if drained and node.id.hex() == self._notes.get("node_id"):
                     return True
         # The GCS may be away, and in Ray 2.9 it keeps no cause of death.
         return errors.tells_of_drain(self._notes.get("logs", {}).get("raylet", ()))
@@ -279,7 +244,7 @@ class RayDriver(Driver):
             ended = self.runner.service.exit
             asked = ended is not None and ended.kind is Kind.ASKED
             call = self._gcs().unregister(node_id, asked, f"nodectl: {why}", _CALL_TIMEOUT)
-            self._ray.send(self.runner.engine, call)
+            self._send(call)
 
     async def finish(self, last: Message | None) -> Exit:
         notes = self._notes
@@ -292,7 +257,7 @@ class RayDriver(Driver):
             leftovers.remove_stale_sockets({*every, *filter(None, own)})
             leftovers.record_session(self.runner.engine.folder, session)
             if self._is_head and notes.get("address"):
-                leftovers.withdraw_address(session, notes["address"])
+                await leftovers.withdraw_address(session, notes["address"])
         return Exit(Kind.CRASHED, "`ray start` left no process running")
 
     def close(self) -> None:
@@ -300,48 +265,21 @@ class RayDriver(Driver):
 
     # Stopping
 
-    def _ask_to_drain(self, order: Order, timeout: float) -> Coroutine[None, None, None]:
-        reason = order.reason or "stopped by nodectl"
-        return self._gcs().drain(self._notes["node_id"], reason, order.kill_at, timeout)
-
     async def drain(self, order: Order) -> None:
         """It ends with the raylet, which exits once it is idle."""
         if "port" not in self._notes:
             return
-        self.holding = "the GCS, which has yet to answer"
-        try:
-            await self._ask_to_drain(order, _DRAIN_CALL_TIMEOUT)
-        except CallError as error:
-            self.runner.drain_failed(f"the GCS did not take the drain ({error})")
-            return
-        self._told.add("drain")
-        self.holding = ""
-        health = self._health or await self._find_node()
-        for turn in itertools.count():
-            with contextlib.suppress(CallError):
-                node = await health.list_nodes(_CALL_TIMEOUT)
-                self._warn_of_workers()
-                # Not at once: most drains are over by then, and these questions are costly.
-                await asyncio.sleep(min(0.3 + turn / 2, 5.0))
-                self.holding = await self._what_holds(health, node)
-                self.runner.engine.wake()
-                continue
-            await asyncio.sleep(1.0)
-
-    async def _what_holds(self, health: Health, node: Any | None) -> str:
-        actors = await self._gcs().actor_pids(self._notes["node_id"], _CALL_TIMEOUT)
-        stored = (await health.raylet.stats(_CALL_TIMEOUT)).store.used
-        members = self.runner.members()
-        holds = processes.work(members, self.roles(members), actors)
-        holds += [f"objects ({text.size(stored)})"] if stored else []
-        return ", ".join(holds or map(text.printable, node.snapshot.activity if node else ()))
+        self._drain = Drain(self, self._health or await self._find_node())
+        if await self._drain.ask(order):
+            self._told.add("drain")
+            await self._drain.follow(self._warn_of_workers)
 
     def terminate(self, order: Order) -> None:
         members = self.runner.members()
         self._survey(members)
         checks = self._health.checks if self._health else {}
-        gcs_lost = "gcs" in self._lost or (self.runner.drain_fault or "").startswith("the GCS")
-        can_exit = not gcs_lost and not any(check.failures for check in checks.values())
+        cut_off = "gcs" in self._lost or (self._drain is not None and self._drain.unanswered)
+        can_exit = not cut_off and not any(check.failures for check in checks.values())
         waves = processes.waves(members, self.roles(members), order, can_exit)
         self.runner.kept.stop(signal.SIGTERM, order.term_at, order.kill_at, waves)
         self._warn_of_workers()
@@ -351,13 +289,13 @@ class RayDriver(Driver):
             and can_exit
             and self._once("drain")
         ):
-            self._ray.send(self.runner.engine, self._bar_new_work(order))
+            self._send(self._bar_new_work(order))
 
     async def _bar_new_work(self, order: Order) -> None:
         """Or the raylet would retry the tasks that we interrupt on fresh workers."""
         # Not before the workers have their SIGTERM: an idle raylet would exit and kill them.
         await self.runner.engine.until(lambda: self.runner.terminated, 1.0)
-        await self._ask_to_drain(order, _CALL_TIMEOUT)
+        await drain.request(self._health or await self._find_node(), order, _CALL_TIMEOUT)
 
     def _warn_of_workers(self) -> None:
         others = self._health.others if self._health and self._is_head else 0

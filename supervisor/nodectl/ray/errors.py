@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from nodectl.core import text
 
+REMOVED = "Terminated by autoscaler"
+"""All that tells the autoscaler's removal of a node from a SIGTERM to its raylet."""
+
 _MISMATCH = re.compile(
     r"Version mismatch.*?Ray: (\S+).*?Python: (\S+).*?Ray: (\S+).*?Python: (\S+)", re.DOTALL
 )
@@ -55,7 +58,8 @@ def _end_of(path: str) -> list[str]:
 
 
 def tells_of_drain(raylet_logs: Sequence[str]) -> bool:
-    return any("The node is drained" in line for path in raylet_logs for line in _end_of(path))
+    lines = (line for path in raylet_logs for line in _end_of(path))
+    return any("The node is drained" in line or REMOVED in line for line in lines)
 
 
 def quote(paths: Sequence[str]) -> list[str]:

@@ -31,11 +31,11 @@ class Health:
     def __init__(
         self, gcs: Gcs, node_id: str, raylet: Raylet, plasma: str, timing: Timing, is_head: bool
     ) -> None:
-        self._gcs = gcs
+        self.gcs = gcs
         self._plasma = plasma
         self._timing = timing
         self._is_head = is_head
-        self._node_id = bytes.fromhex(node_id)
+        self.node_id = bytes.fromhex(node_id)
         self._listed_at = 0.0
         self.raylet = raylet
         self.checks = {"raylet": Check(), "plasma": Check(), "gcs": Check()}
@@ -78,19 +78,19 @@ class Health:
         # A list of all nodes, asked for by all nodes, is costly in a large cluster.
         fresh = time.monotonic() - self._listed_at < self._timing.interval * _SPARINGLY
         if fresh and self.joined and not self._is_head:
-            await self._gcs.check(timeout)
+            await self.gcs.check(timeout)
         else:
             await self.list_nodes(timeout)
 
     async def list_nodes(self, timeout: float) -> Any | None:
         """Our own entry."""
-        nodes = await self._gcs.nodes(timeout)
+        nodes = await self.gcs.nodes(timeout)
         self._listed_at = time.monotonic()
-        ours = next((node for node in nodes if node.id == self._node_id), None)
+        ours = next((node for node in nodes if node.id == self.node_id), None)
         self.listed_alive = ours is not None and ours.state != messages.NODE_DEAD
         self._times_unknown = 0 if ours else self._times_unknown + 1
         self.draining |= ours is not None and ours.snapshot.state == messages.SNAPSHOT_DRAINING
-        self.others = sum(n.state != messages.NODE_DEAD and n.id != self._node_id for n in nodes)
+        self.others = sum(n.state != messages.NODE_DEAD and n.id != self.node_id for n in nodes)
         return ours
 
     async def _ask_plasma(self, timeout: float) -> None:
@@ -127,7 +127,7 @@ class Health:
                 return self._silence(name)
         # Left alone, the raylet may go on trying for a minute.
         if self._times_unknown > 1 and not self.draining:
-            return f"the head at {self._gcs.address} was replaced, and does not know this node"
+            return f"the head at {self.gcs.address} was replaced, and does not know this node"
         return None
 
     def why_not_ready(self) -> str | None:
@@ -155,7 +155,7 @@ class Health:
         subject = {
             "raylet": "the raylet's main thread",
             "plasma": "the plasma store",
-            "gcs": "the GCS" if self._is_head else f"the head at {self._gcs.address}",
+            "gcs": "the GCS" if self._is_head else f"the head at {self.gcs.address}",
         }[name]
         silent = text.duration(round(time.monotonic() - check.answered_at))
         how = "" if str(check.fault).startswith("no answer") else f" ({check.fault})"

@@ -1,5 +1,6 @@
 """What Ray leaves on disk: sockets, the address file, and session folders."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -9,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from nodectl.core import units
 from nodectl.host import folder as sockets
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
@@ -38,10 +40,22 @@ def _address_file(session: str) -> str:
     return f"{os.path.dirname(session)}/ray_current_cluster"
 
 
-def withdraw_address(session: str, address: str) -> None:
+async def withdraw_address(session: str, address: str) -> None:
     """Keep `ray.init()` from looking for a dead head. Another head's address is left alone."""
-    if procfs.read_file(_address_file(session)).strip() == address.encode():
+    written = procfs.read_file(_address_file(session)).decode(errors="replace").strip()
+    if written == address or await _is_alias(written, address):
         records.remove(_address_file(session))
+
+
+async def _is_alias(written: str, address: str) -> bool:
+    """A worker on the head's machine writes the head's address there as it was given it."""
+    with contextlib.suppress(ValueError, OSError):
+        (name, port), ours = units.address(written), units.address(address)
+        if port == ours[1]:
+            async with asyncio.timeout(0.5):
+                found = await asyncio.get_running_loop().getaddrinfo(name, port)
+            return any(entry[4][0] in (ours[0], "127.0.0.1") for entry in found)
+    return False
 
 
 def offer_address(session: str, address: str) -> None:

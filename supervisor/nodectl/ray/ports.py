@@ -86,7 +86,8 @@ def holder(port: int) -> str:
     pid = using[0].pid if using else _claimant(port)
     if not (pid and (process := procfs.read(pid))):
         return "a process that this user cannot see"
-    return f"pid {pid} ({text.shorten(text.command_line(procfs.argv(process)), 120)})"
+    command = text.shorten(text.command_line(procfs.argv(process)), 120)
+    return f"pid {pid} ({command})" + ("" if using else ", which has reserved it for its Ray")
 
 
 def _claimant(port: int) -> int | None:
@@ -127,7 +128,10 @@ def assign(
     added = []
     if private and flags.value(args, "--port") is None:
         added.append(f"--port={next(spare)}")  # Never 6379, which a `--head` may yet want.
-    for name, default in (_DEFAULTS | (_HEAD_DEFAULTS if head else {})).items():
+    defaults = _DEFAULTS | (_HEAD_DEFAULTS if head else {})
+    if (flags.value(args, "--include-dashboard") or "").lower() in ("false", "0", "no", "off"):
+        defaults.pop("--dashboard-port", None)
+    for name, default in defaults.items():
         if flags.value(args, name) is None and (other := moved(default)):
             added.append(f"{name}={other}")
     if all(flags.value(args, name) is None for name in _WORKER_FLAGS) and not claims.take(

@@ -26,7 +26,7 @@ _PROGRAMS = {
 }
 _AGENT_MARKS = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "/agent.py", "/agent/main.py")
 _WORKER_MARKS = ("/default_worker.py", "/setup_worker.py")
-_HOPELESS_RAYLET_WAIT = 1.0
+_JOB_WATCHER = "while kill -s 0"
 
 
 def component(process: Process) -> str | None:
@@ -88,7 +88,7 @@ def work(members: Sequence[Process], role: Mapping[int, str], actors: set[int]) 
         elif role[process.pid] == "worker" and re.match(r"ray::(?!IDLE)", title):
             found["task"].append(title.removeprefix("ray::"))
         elif role[process.pid] == "driver" and role.get(process.ppid) != "driver":
-            found["job"].append(title)
+            found["job"] += [] if _JOB_WATCHER in title else [title]
     return [
         f"{text.counted(len(titles), kind)} ({text.listing(list(dict.fromkeys(titles)), 3)})"
         for kind, titles in found.items()
@@ -103,6 +103,7 @@ def waves(
 
     A raylet that gets SIGTERM kills its workers at once, so they go first and have nearly all
     of the time. Without its GCS, or frozen, a raylet does not exit, and is not waited for.
+    Nor is an agent whose raylet was killed, or a GCS that other nodes are connected to.
     """
     spare = min((order.kill_at - order.term_at) / 5, 1.0)
 
@@ -110,12 +111,14 @@ def waves(
         chosen = [p.identity for p in members if role[p.pid] in wanted] if wanted else None
         return {"members": chosen, "until": until, "kill": kill}
 
-    raylet = wave(("raylet",), order.kill_at - spare / 2, kill=not raylet_can_exit)
-    if not raylet_can_exit:
-        raylet["within"] = _HOPELESS_RAYLET_WAIT
+    def brief(only: str, until: float, seconds: float) -> Message:
+        return wave((only,), until, kill=True) | {"within": seconds}
+
+    raylet_until = order.kill_at - spare / 2
     return [
         wave(("worker", "driver"), order.kill_at - spare, kill=True),
-        raylet,
+        wave(("raylet",), raylet_until) if raylet_can_exit else brief("raylet", raylet_until, 1.0),
+        brief("agent", raylet_until, 1.0),
         wave(None, order.kill_at - spare / 4),
-        wave(("gcs",), order.kill_at),
+        brief("gcs", order.kill_at, 2.0),
     ]

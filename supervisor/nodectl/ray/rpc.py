@@ -64,6 +64,10 @@ class Peer:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return CallError(f"no answer in {text.duration(timeout)}")
         details = error.details() or error.code().name
+        if "SSL_ERROR_SSL" in details or "CERTIFICATE_VERIFY_FAILED" in details:
+            reason = text.shorten(text.printable(details.rpartition("routines:")[2]), 100)
+            advice = "RAY_USE_TLS and the certificates must match the head's"
+            return CallError(f"TLS failed: {reason.strip(':')} ({advice})", refused=True)
         if "Connection refused" in details:
             details = "connection refused"
         elif "resolving" in details or "DNS" in details:
