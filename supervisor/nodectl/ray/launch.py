@@ -20,6 +20,7 @@ JOINING = "joining"
 """Nodes that share a session folder race for socket names in it, so they take turns to start."""
 _TURN = 60.0
 _HEAD_TIMEOUT = 3.0
+_SHORTEST_GAP = 0.5
 _LONGEST_GAP = 5.0
 
 
@@ -51,15 +52,18 @@ async def prepare(
 
 
 async def _await_head(runner: Runner, address: str, settings: Settings) -> None:
-    gap = 0.5
+    gap = _SHORTEST_GAP
     while True:
         try:
-            await Gcs(address, settings).nodes(_HEAD_TIMEOUT)
-            return
+            # In Ray 2.9, a worker that registers before the head's raylet fails the head's start.
+            if await Gcs(address, settings).nodes(_HEAD_TIMEOUT):
+                return
+            gap, how = _SHORTEST_GAP, "still starting"
         except CallError as error:
             if error.refused:
                 raise RefusedError(f"cannot join {address}: {error}", Kind.REJECTED) from None
-            why = f"the head at {address} is away ({error}); next try in {text.duration(gap)}"
+            how = f"away ({error})"
+        why = f"the head at {address} is {how}; next try in {text.duration(gap)}"
         runner.engine.post(e.Delayed(runner.run, why))
         await asyncio.sleep(gap)
         gap = min(gap * 2, _LONGEST_GAP)
