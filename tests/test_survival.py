@@ -27,6 +27,7 @@ from harness import (
     taking,
     wait_for,
 )
+from nodectl.host import procfs
 
 COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.002)")
 
@@ -230,6 +231,12 @@ def test_stop_does_without_a_daemon_that_never_answers(node, fault):
     assert not strangers()
 
 
+def test_a_hidden_pid_1_does_not_make_this_boot_another():
+    span, _, started = procfs.boot().rpartition("/")
+    assert procfs.is_this_boot(f"{span}/0")
+    assert not procfs.is_this_boot(f"{span}/{int(started) + 1}")
+
+
 def test_start_works_with_its_streams_closed(node):
     node.configure(one=SLEEP)
     node("start", under=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"])
@@ -309,12 +316,16 @@ def test_upgrade_moves_to_new_code_only_if_it_starts(nodes, folder):
     assert Path(f"/proc/{node.keeper('counter')}/comm").read_text() == "newer-keeper\n"
 
 
-def test_upgrade_goes_back_if_the_new_daemon_does_not_come_up(node, folder):
+@pytest.mark.parametrize(
+    ("module", "line"),
+    [("daemon.py", "uvloop.run("), ("engine/runner.py", "self.engine.is_news(")],
+)
+def test_upgrade_goes_back_if_the_new_daemon_does_not_come_up(node, folder, module, line):
     venv.create(folder / "new", symlinks=True)
     [site] = folder.glob("new/lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    daemon = shutil.copytree(Path(nodectl.__file__).parent, site / "nodectl") / "daemon.py"
-    daemon.write_text(daemon.read_text().replace("    uvloop.run(", "    1 / 0 and uvloop.run("))
+    broken = shutil.copytree(Path(nodectl.__file__).parent, site / "nodectl") / module
+    broken.write_text(broken.read_text().replace(line, f"1 / 0 and {line}"))
     node.start(one=SLEEP)
     pid = node.service("one")["pid"]
     said = node("upgrade", under=[folder / "new/bin/python"], code=1).stderr

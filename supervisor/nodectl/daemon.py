@@ -99,6 +99,8 @@ class Daemon:
             self._take_over()
             orphaned = engine.spawn(self._launcher.serve(self._on_signal))
             await self._catch_up()
+            if engine.broken.done():  # Before we are heard, or an upgrade would pass for done.
+                return self._fail()
             control_server = self._serve_http()
             engine.spawn(self._beat())
             engine.spawn(self._keep_systemd_told())
@@ -107,8 +109,7 @@ class Daemon:
             ends: list[asyncio.Future[Any]] = [orphaned, over, upgrade, engine.broken]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if engine.broken.done():
-                self._console.finish(1)
-                return 1
+                return self._fail()
             if over.done():
                 self._launcher.send("exit", code=await self._conclude())
             elif upgrade.done():
@@ -125,6 +126,10 @@ class Daemon:
             engine.save()
         await self._launcher.close()
         return 0
+
+    def _fail(self) -> int:
+        self._console.finish(1)
+        return 1
 
     def _take_over(self) -> None:
         engine, hello = self.engine, self._launcher.hello

@@ -1,6 +1,7 @@
 """Brings a launcher into being: for a new node, to adopt an orphaned one, or only to stop it."""
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -52,12 +53,14 @@ def try_lock(folder: Folder) -> int | None:
 
 def claim(folder: Folder, client: Client, typed: Invocation) -> "Boot | None":
     """Take the lock, once all that cannot be adopted is swept. None: a node has the lock."""
-    for _ in range(MOST_SWEEPS):
+    for sweeps in itertools.count():
         if (lock := try_lock(folder)) is None:
             return None
         booting = Boot(folder, lock)
         if booting.can_adopt or not folder.has_leftovers():
             return booting
+        if sweeps == MOST_SWEEPS:
+            break
         options.load(typed)  # Bad input changes nothing.
         render.complain(f"{folder.name} was not stopped cleanly; sweeping what it left")
         result = booting.stop_leftovers(StopRequest("nodectl", "left by an earlier node"), client)
@@ -81,7 +84,7 @@ class Boot:
         self._lock = lock
         self._state = stored.load(folder.node, State, self._warn)
         self._live = folder.live_runs()
-        if self._state and self._state.launch.boot != procfs.boot() and not self._live:
+        if self._state and not procfs.is_this_boot(self._state.launch.boot) and not self._live:
             # Its PIDs and cgroups are from another boot or container, and mean nothing here.
             self._warn("the node was not stopped before the machine or its container went down")
             for run in folder.known_runs():
@@ -146,7 +149,7 @@ class Boot:
         for run in self._folder.known_runs():
             with contextlib.suppress(records.UnreadableError, LookupError, TypeError):
                 began = (records.read(self._folder.journal(run)) or {})["entries"][0]
-                if began["boot"] == procfs.boot():
+                if procfs.is_this_boot(began["boot"]):
                     return str(os.path.dirname(began["cgroup"]))
         return None
 

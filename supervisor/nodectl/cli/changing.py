@@ -1,5 +1,6 @@
 """The commands that change a running node: restart, reload and upgrade."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -100,11 +101,8 @@ def upgrade(as_json: bool) -> int:
     result = client._once("upgrade", python=sys.executable)
     while not result["code"] and (new := client.status()["pids"]["daemon"]) == old:
         time.sleep(0.02)
-    if (
-        not result["code"]
-        and (daemon := procfs.read(new))
-        and procfs.argv(daemon)[0] != sys.executable
-    ):
+    python = os.fsencode(sys.executable) + b"\0"
+    if not (result["code"] or procfs.read_file(f"/proc/{new}/cmdline").startswith(python)):
         why = f"the installed one did not come up (see {folder.own_log})"
         result = {"code": 1, "message": f"the running version stays, since {why}"}
     if as_json:

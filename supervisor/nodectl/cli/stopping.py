@@ -106,9 +106,9 @@ def _stop(client: Client, folder: Folder, how: dict[str, Any]) -> Result:
 def _depose(folder: Folder) -> None:
     """Make way for a launcher of our own. Keepers and services are not touched."""
     holders = folder.holders()
-    if holders and (holders[0][0] == 1 or systemd.owner(folder)):
-        # Its death would take everything along. It has a deadline of its own for a SIGTERM.
-        procfs.send_signal(holders[0], signal.SIGTERM)
+    # Under systemd, Slurm or a container runtime, its death would take everything along. After a
+    # SIGTERM it keeps a deadline of its own.
+    if holders and folder.is_foreground() and procfs.send_signal(holders[0], signal.SIGTERM):
         return
     render.complain("the daemon does not answer; ending it and its launcher, to stop without them")
     for holder in holders:

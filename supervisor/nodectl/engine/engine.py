@@ -19,7 +19,7 @@ from nodectl.engine.driver import Driver
 from nodectl.engine.keepers import Keepers
 from nodectl.engine.links import LauncherLink
 from nodectl.engine.runner import Runner
-from nodectl.host import records
+from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
 from nodectl.host.launcher import Handover
 from nodectl.host.procfs import Identity
@@ -185,7 +185,7 @@ class Engine:
         """For a keeper that has been frozen since before this daemon began."""
         with contextlib.suppress(records.UnreadableError, LookupError, TypeError):
             began = (records.read(self.folder.journal(run)) or {})["entries"][0]
-            if began["boot"] == self.state.launch.boot:
+            if procfs.is_this_boot(began["boot"]):
                 return began["keeper"][0], began["keeper"][1]
         return None
 

@@ -183,7 +183,7 @@ class Kept:
                     self.signalled |= message["type"] == "signalled"
                     ended |= message["type"] == "ended"
                     yield message
-            if ended or (self.began and self.began["boot"] != procfs.boot()):
+            if ended or (self.began and not procfs.is_this_boot(self.began["boot"])):
                 return
             await self._replace_keeper()
 

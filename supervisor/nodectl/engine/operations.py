@@ -201,6 +201,8 @@ class Operations:
         services = self._services(names)
         if any(service.spec.attached for service in services):
             raise UsageError("the COMMAND of `run` cannot be restarted")
+        if self.engine.node.shutdown:
+            return _result(1, "nothing to restart: the node is being stopped")
         if not names:
             return _result(1, "nothing to restart: every service was stopped by name")
         if blockers := [s for s in self._blockers(services) if s.spec.name not in names]:
@@ -225,7 +227,9 @@ class Operations:
                 if (result := await self._replace([name], done, request, timeout))["code"]:
                     halted = f"; halted before {text.listing(left)}" if left else ""
                     return result | {"message": result["message"] + halted}
-        return _result(0, "ready")
+        if self.engine.node.shutdown:
+            return await self._start_overtaken()
+        return _result(0, "ready") if done else _result(1, "nothing to restart: all were stopped")
 
     async def _replace(
         self, names: list[str], done: dict[str, int], request: StopRequest, timeout: float | None

@@ -68,8 +68,12 @@ class Folder:
     def holders(self) -> list[procfs.Identity]:
         """The launcher, and then its daemon, for reaching them when they do not answer."""
         boot, _, signed = procfs.read_file(self.lock).decode(errors="replace").partition(" ")
-        found = re.findall(r"([0-9]+):([0-9]+)", signed) if boot == procfs.boot() else []
+        found = re.findall(r"([0-9]+):([0-9]+)", signed) if procfs.is_this_boot(boot) else []
         return [(int(pid), int(started)) for pid, started in found]
+
+    def is_foreground(self) -> bool:
+        """Whether the launcher is that of a `run`, which something else is watching."""
+        return b"foreground" in procfs.read_file(self.lock)
 
     def has_leftovers(self) -> bool:
         """A node that was stopped cleanly leaves neither its state nor a run."""
@@ -79,10 +83,11 @@ class Folder:
         return [run for run in self.known_runs() if is_listening(self.keeper_socket(run))]
 
 
-def sign_lock(fd: int, *pids: int) -> None:
+def sign_lock(fd: int, pids: list[int], foreground: bool) -> None:
     holders = [f"{pid}:{started}" for pid, started in map(procfs.identify, pids)]
+    words = [procfs.boot(), *holders, "foreground" if foreground else ""]
     with contextlib.suppress(OSError):
-        os.pwrite(fd, " ".join([procfs.boot(), *holders]).ljust(127).encode() + b"\n", 0)
+        os.pwrite(fd, " ".join(words).ljust(255).encode() + b"\n", 0)
 
 
 @contextlib.contextmanager

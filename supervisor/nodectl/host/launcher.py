@@ -31,6 +31,8 @@ _PATIENCE = 10.0
 _PATIENCE_WHEN_NUDGED = 2.5
 _PATIENCE_AT_BOOT = 60.0
 _BOOT_ATTEMPTS = 3
+_PROVEN_AFTER = 3.0
+"""A daemon that fails by itself sooner than this has not come up, whatever it said."""
 _KILL_AFTER = 1.0
 _GIVE_UP_AFTER = 9.0
 _REAP_BATCH = 256
@@ -74,7 +76,7 @@ class Launcher:
         self._keepers = set(handover["keepers"])
         self._daemon: int | None = None
         self._channel: Channel | None = None
-        self._heard_at = 0.0
+        self._started_at = self._heard_at = 0.0
         self._patience = _PATIENCE_AT_BOOT
         self._served = handover["upgraded"]
         self._failed_boots = 0
@@ -135,7 +137,7 @@ class Launcher:
 
     def _start_daemon(self, now: float) -> None:
         ours, theirs = socket.socketpair()
-        self._heard_at, self._patience = now, _PATIENCE_AT_BOOT
+        self._started_at, self._heard_at, self._patience = now, now, _PATIENCE_AT_BOOT
         with theirs:
             handover = self._handover.copy()
             handover["fds"] = {**handover["fds"], "launcher": theirs.fileno()}
@@ -147,7 +149,7 @@ class Launcher:
                 ours.close()
                 self._daemon_ended(f"could not be started: {error}")
                 return
-        sign_lock(self._handover["fds"]["lock"], os.getpid(), self._daemon)
+        _sign(self._handover, self._daemon)
         self._channel = Channel(ours)
         self._channel.send(
             {
@@ -160,7 +162,7 @@ class Launcher:
         )
         self._replaced = None
 
-    def _daemon_ended(self, how: str) -> None:
+    def _daemon_ended(self, how: str, killed: bool = False) -> None:
         if self._channel:
             # What it asked for is done first, so that its successor finds every keeper.
             while self._channel.open:
@@ -172,14 +174,15 @@ class Launcher:
             return
         self._replaced, self._silence = self._silence or how, None
         _complain(f"the daemon {self._replaced}")
-        booted = self._patience != _PATIENCE_AT_BOOT
+        lasted = time.monotonic() > self._started_at + _PROVEN_AFTER
+        booted = self._patience != _PATIENCE_AT_BOOT and (lasted or killed)
         self._failed_boots = 0 if booted else self._failed_boots + 1
         self._boot_at = time.monotonic() + min(0.2 * self._failed_boots, 5.0)
         if self._failed_boots < _BOOT_ATTEMPTS:
             return
         if python := self._handover["fallback"]:
             _complain(f"the upgrade failed; going back to {python}")
-            self._verdict = {"type": "upgrade", "python": python}
+            self._verdict = {"type": "upgrade", "python": python, "back": True}
         elif not (self._served or self._keepers):
             self._verdict = {"type": "exit", "code": 1}
 
@@ -188,7 +191,8 @@ class Launcher:
         match message["type"]:
             case "alive":
                 self._patience, self._served = _PATIENCE, True
-                self._handover["fallback"] = None
+                if self._heard_at > self._started_at + _PROVEN_AFTER:
+                    self._handover["fallback"] = None
             case "spawn":
                 self._fork_keeper(message)
             case "forget":
@@ -279,9 +283,8 @@ class Launcher:
             self._keepers.discard(pid)
             if pid == self._daemon:
                 code = os.waitstatus_to_exitcode(status)
-                self._daemon_ended(
-                    f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
-                )
+                how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+                self._daemon_ended(how, killed=code == -signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGCHLD)  # Come back for the rest.
         return True
 
@@ -317,7 +320,7 @@ class Launcher:
         self._verdict = None
         self._handover["keepers"] = list(self._keepers)
         self._handover["upgraded"] = True
-        self._handover["fallback"] = None if self._handover["fallback"] else sys.executable
+        self._handover["fallback"] = None if verdict.get("back") else sys.executable
         argv, env = command(verdict["python"], "nodectl.host.launcher", self._handover)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait for our successor.
         for fd in self._handover["fifos"].values():
@@ -336,6 +339,10 @@ class Launcher:
             cgroups.remove_node(self._handover["cgroup"])
         records.remove(self._folder.control)
         os._exit(code)
+
+
+def _sign(handover: Handover, *others: int) -> None:
+    sign_lock(handover["fds"]["lock"], [os.getpid(), *others], handover["foreground"])
 
 
 def _has_terminal() -> bool:
@@ -357,7 +364,7 @@ def main() -> NoReturn:
     linux.close_all_but(*handover["fds"].values(), *handover["fifos"].values())
     for fd in handover["fifos"].values():
         os.set_inheritable(fd, False)
-    sign_lock(handover["fds"]["lock"], os.getpid())
+    _sign(handover)
     os.chdir("/")
     Launcher(handover).run()
 

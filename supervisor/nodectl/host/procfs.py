@@ -85,6 +85,12 @@ def boot() -> str:
     return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}/{identify(1)[1]}"
 
 
+def is_this_boot(recorded: str) -> bool:
+    """From whom PID 1 is hidden, its start time is 0: unknown, and so no difference."""
+    (theirs, _, then), (ours, _, now) = recorded.rpartition("/"), boot().rpartition("/")
+    return theirs == ours and (then == now or "0" in (then, now))
+
+
 def scan() -> list[Process]:
     """Every process, zombies included, the most recently seen last."""
     seen: dict[str, Process | None] = {}

@@ -42,9 +42,12 @@ def _address_file(session: str) -> str:
 
 async def withdraw_address(session: str, address: str) -> None:
     """Keep `ray.init()` from looking for a dead head. Another head's address is left alone."""
-    written = procfs.read_file(_address_file(session)).decode(errors="replace").strip()
-    if written == address or await _is_alias(written, address):
-        records.remove(_address_file(session))
+    path = _address_file(session)
+    content = procfs.read_file(path)
+    written = content.decode(errors="replace").strip()
+    ours = written == address or await _is_alias(written, address)
+    if ours and procfs.read_file(path) == content:
+        records.remove(path)
 
 
 async def _is_alias(written: str, address: str) -> bool:
