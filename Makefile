@@ -6,7 +6,7 @@ OLD_RAYS := 2.9.3 2.40.0
 STEPS ?= 2000
 SEED ?= 1
 
-.PHONY: help install run stop test quick test-old-rays chaos lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-old-rays chaos lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -37,8 +37,15 @@ run: install ## Start a local Ray node and run a task on it
 stop: install ## Stop that node
 	$(BIN)/nodectl stop
 
+# In two halves side by side, since most of a test's time is spent waiting.
 test: $(VENV)/installed-test ## Run all tests, in namespaces of their own
-	$(BIN)/python -m pytest $(ARGS)
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-ray test-plain
+
+test-ray: $(VENV)/installed-test
+	$(BIN)/python -m pytest --quiet -m ray $(ARGS)
+
+test-plain: $(VENV)/installed-test
+	$(BIN)/python -m pytest --quiet -m 'not ray' $(ARGS)
 
 quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long time
 	$(BIN)/python -m pytest -m 'not ray and not slow' $(ARGS)
