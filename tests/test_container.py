@@ -250,7 +250,9 @@ def test_the_cluster_launchers_commands_make_a_cluster(nodes, folder):
     # A provider that has no machines to ask for.
     cluster = {"cluster_name": "test", "provider": {"type": "readonly"}, "max_workers": 0}
     cluster |= {"available_node_types": {"head": {"resources": {}, "node_config": {}}}}
-    cluster |= {"head_node_type": "head", "auth": {}, **example}
+    cluster |= {"head_node_type": "head", "auth": {}, "file_mounts": {}, "docker": {}}
+    cluster |= {"cluster_synced_files": [], "idle_timeout_minutes": 5, **example}
+    cluster |= {f"{kind}_commands": [] for kind in ("initialization", "head_setup", "worker_setup")}
     (folder / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(cluster))
     for node, flags in (
         (head, ["--node-ip-address=127.0.0.2", *SMALL_RAY]),
@@ -264,4 +266,5 @@ def test_the_cluster_launchers_commands_make_a_cluster(nodes, folder):
             assert done.returncode == 0, done.stderr.decode()
     assert [node["state"] for node in head.client.nodes()["nodes"]] == ["alive", "alive"]
     commands = [process["command"] for process in head.client.processes()]
-    assert any(f"--autoscaling-config={folder}/ray_bootstrap" in line for line in commands)
+    assert any("--autoscaling-config=~/ray_bootstrap" in line for line in commands)
+    assert not head.status()["degraded"]

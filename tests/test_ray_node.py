@@ -286,6 +286,12 @@ def test_a_pinned_port_that_is_taken_is_named_with_its_holder(nodes):
     assert not strangers()
 
 
+def test_a_helper_that_dies_during_the_start_makes_the_node_degraded(node):
+    (node.folder / "scaling.yaml").write_text("{}")
+    rays.private(node, args=[*rays.SMALL, "--autoscaling-config=scaling.yaml"])("start")
+    assert "its autoscaler exited" in wait_for(lambda: node.status()["warnings"])[0]
+
+
 def test_a_stop_during_the_start_leaves_nothing(node):
     rays.private(node)("start", "--no-wait")
     wait_for(lambda: node.pids(role="gcs"), 60)

@@ -112,9 +112,13 @@ class RayDriver(Driver):
     async def watch(self) -> None:
         if not self.runner.service.ready:
             self.post(e.BecameUnready(self.run, "`ray start` is running"))
-        await self.runner.leader_finished.wait()
+        seen = await self._await_ray_start()
         self._survey(self.runner.members())
         components = self._notes["components"]
+        if stillborn := sorted(seen - {*components, *processes.VITAL}):
+            self._note(stillborn=stillborn)
+        for role in self._notes.get("stillborn", ()):
+            self._lost[role] = "exited during the start"
         for role in processes.VITAL if self._is_head else ("raylet",):
             if role not in components:
                 cause = f"{_TITLES[role]} was gone when `ray start` ended"
@@ -134,6 +138,15 @@ class RayDriver(Driver):
             tasks.create_task(health.run())
             tasks.create_task(self._prune_now_and_then())
             await self._judge_health(health)
+
+    async def _await_ray_start(self) -> set[str]:
+        """Return the components seen meanwhile. It does not say if a lesser one has died."""
+        seen: set[str] = set()
+        while not self.runner.leader_finished.is_set():
+            seen.update(filter(None, map(processes.component, self.runner.members())))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.runner.leader_finished.wait(), 0.25)
+        return seen
 
     async def _find_node(self) -> Health:
         """Our entry in the cluster's list, which alone has the raylet's port."""
