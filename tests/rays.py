@@ -23,8 +23,8 @@ os.dup2(2, 1)  # Ray has its say on standard output too.
 ray.init({options}, logging_level="ERROR", log_to_driver=False)
 folder = pathlib.Path({folder!r})
 def mark(name):
-    (folder / f"{{name}}.tmp").write_text(str(os.getpid()))
-    (folder / f"{{name}}.tmp").rename(folder / name)
+    (folder / f"{{os.getpid()}}.tmp").write_text(str(os.getpid()))
+    (folder / f"{{os.getpid()}}.tmp").rename(folder / name)
 def until(name):
     while not (folder / name).exists():
         time.sleep(0.02)
