@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import rays
-from harness import BIN, held, holds_for, is_alive, kill, running, taking, wait_for
+from harness import BIN, free_port, held, holds_for, is_alive, kill, running, taking, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -138,6 +139,43 @@ def test_a_worker_waits_for_its_head_and_rejoins_its_replacement(nodes):
     worker("stop")
     assert current.read_text() == rays.HEAD
     assert rays.listed(head, node_id)["state"] == "dead"
+
+
+def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_actors(nodes):
+    if not shutil.which("redis-server"):
+        pytest.skip("redis-server is not installed")
+    port = str(free_port())
+    head = rays.head(nodes, {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}"})
+    worker, store = rays.worker(nodes), nodes("store")
+    redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    store.start(redis={"command": redis, "ready": {"tcp": f"127.0.0.1:{port}"}})
+    rays.start_together(head, worker)
+    worker_id = worker.status()["ray"]["node_id"]
+    count = """
+        @ray.remote(num_cpus=1)
+        class Counter:
+            count = 0
+            def add(self):
+                self.count += 1
+                return self.count
+        named = dict(name="counter", namespace="test", lifetime="detached", get_if_exists=True)
+        print(ray.get(Counter.options(**named).remote().add.remote(), timeout=60))
+    """
+
+    def counted():
+        with rays.driver(head, count) as job:
+            return int(rays.output(job))
+
+    assert counted() == 1
+    for restarts, role in enumerate(["gcs", "raylet"], start=1):
+        kill(*head.pids(role=role))
+        head.wait("ray", 90, restarts=restarts, ready=True)
+        assert counted() == 1 + restarts
+    head("restart")
+    assert counted() == 4
+    worker.wait("ray", restarts=0, ready=True)
+    alive = {row["node_id"] for row in head.json("nodes")["nodes"] if row["state"] == "alive"}
+    assert alive == {head.status()["ray"]["node_id"], worker_id}
 
 
 def test_frozen_parts_are_found_and_healed_and_a_drained_node_stays_down(nodes):
