@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import rays
-from harness import BIN, SLEEP, is_alive, kill, running, strangers, taking, wait_for
+from harness import BIN, SLEEP, free_port, is_alive, kill, running, strangers, taking, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -276,6 +276,24 @@ def test_a_flag_that_ray_refuses_gives_its_reason(nodes, flag, reason):
     assert "Traceback" not in said
     assert 'File "' not in said
     assert not strangers()
+
+
+def test_a_failed_check_or_a_segfault_in_ray_is_told_without_its_stack(nodes):
+    redis = f"127.0.0.1:{free_port()}"
+    away = {"RAY_REDIS_ADDRESS": redis, "RAY_redis_db_connect_retries": "1"}
+    said = rays.private(nodes("away", env=away))("start", code=1).stderr
+    assert f"failed: RedisError: Could not establish connection to Redis {redis}" in said
+    assert said.count("Check failed") == 1
+    assert "[0x" not in said
+    assert "a bug in Ray" not in said
+
+    node = rays.private(nodes(), restart="never")
+    node("start")
+    os.kill(node.service("ray")["pid"], signal.SIGSEGV)
+    node.wait("ray", 60, state="failed")
+    said = node("why", "ray").stdout
+    assert "*** SIGSEGV received" in said
+    assert all("PC: @" in line for line in said.splitlines() if " @ " in line)
 
 
 def test_a_pinned_port_that_is_taken_is_named_with_its_holder(nodes):

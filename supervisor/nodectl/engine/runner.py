@@ -256,12 +256,16 @@ class Runner:
         found = [p for kept in (self.kept, *self._helpers()) for p in processes.members(kept)]
         return [processes.portrait(process) for process in found[:_MOST_LISTED]]
 
-    def output(self) -> list[str]:
-        """The last lines that this run wrote."""
+    def written(self, most: int) -> str:
+        """The last bytes that this run wrote."""
         began = self.kept.began
         if not began or self.spec.attached:
-            return []
-        return text.last_lines(self.log.tail(0 if self.kept.lost else began["offset"]))
+            return ""
+        return self.log.tail(0 if self.kept.lost else began["offset"], most)
+
+    def output(self) -> list[str]:
+        """Its last lines, fit to be shown."""
+        return text.last_lines(self.written(8192))
 
     async def run_helper(
         self,

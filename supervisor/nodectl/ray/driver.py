@@ -229,7 +229,7 @@ class RayDriver(Driver):
 
     def _failed_launch(self, ended: Exit) -> Exit:
         self._survey(self.runner.members())
-        output = self.runner.output()
+        output = errors.last_words(self.runner.written(errors.ENOUGH))
         self.runner.quote = errors.without_traceback(output)
         if mismatch := errors.mismatch(output):
             return replace(ended, kind=Kind.REJECTED, cause=mismatch)

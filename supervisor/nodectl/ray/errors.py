@@ -1,5 +1,6 @@
 """How Ray's failures are told: those of our calls, of `ray start`, and of its components."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -9,12 +10,20 @@ from nodectl.core import text
 REMOVED = "Terminated by autoscaler"
 """All that tells the autoscaler's removal of a node from a SIGTERM to its raylet."""
 
+ENOUGH = 1 << 16
+"""Bytes of output that reach back beyond a stack trace, to its cause."""
+
 _MISMATCH = re.compile(
     r"Version mismatch.*?Ray: (\S+).*?Python: (\S+).*?Ray: (\S+).*?Python: (\S+)", re.DOTALL
 )
 _COMPLAINT = re.compile(r".* (?:ERR|PANIC) \S+ -- (.+)")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.+)")
 _TRACEBACK = ("  ", "Traceback (", "During handling of", "The above exception")
+# The two forms of a C++ stack: after a failed check, and after a fatal signal.
+_FRAME = re.compile(r"\*\*\* StackTrace Information|\) \[0x[0-9a-f]+\]|   @ .{0,8}(?:0x|\.\.\.)")
+# Ray calls every failed check its own bug, even one for a server that is away.
+_APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to fix it\. ")
+_FATAL = re.compile(r".*\[[^]]* [CF] \d+ \d+\][^:]*:\d+: +(?:Check failed: .* not OK: )?(.+)")
 _LOG_LINE = re.compile(r"\[[^]]* [IWECF] \d+ \d+\]")
 _TELLING = re.compile(r"\[[^]]* [WECF] \d+ \d+\]|.*(?:received SIGTERM|shutdown triggered)")
 # The second is what our own probe of the store leaves.
@@ -28,6 +37,16 @@ class CallError(Exception):
         """The fault is in our credentials, and will not pass by itself."""
 
 
+def _without_stacks(output: str) -> list[str]:
+    lines = _APOLOGY.sub("", output).split("\n")
+    words = (line for line in lines if line.strip() and not _FRAME.search(line))
+    return [line for line, _ in itertools.groupby(words)]  # Errors go to both streams.
+
+
+def last_words(output: str) -> list[str]:
+    return text.last_lines("\n".join(_without_stacks(output)))
+
+
 def mismatch(output: Sequence[str]) -> str | None:
     if not (found := _MISMATCH.search("\n".join(output))):
         return None
@@ -39,9 +58,11 @@ def mismatch(output: Sequence[str]) -> str | None:
 
 def reason(output: Sequence[str]) -> str | None:
     """Ray's own reason for a failed `ray start`."""
-    complaints = [found[1] for line in output if (found := _COMPLAINT.fullmatch(line))]
-    exceptions = [found[1] for line in output if (found := _EXCEPTION.fullmatch(line))]
-    return next(iter([*complaints[:1], *exceptions[-1:], *output[-1:]]), None)
+    fatal, complaints, exceptions = (
+        [found[1] for line in output if (found := form.fullmatch(line))]
+        for form in (_FATAL, _COMPLAINT, _EXCEPTION)
+    )
+    return next(iter([*fatal[:1], *complaints[:1], *exceptions[-1:], *output[-1:]]), None)
 
 
 def without_traceback(output: Sequence[str]) -> list[str]:
@@ -51,8 +72,8 @@ def without_traceback(output: Sequence[str]) -> list[str]:
 def _end_of(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - (1 << 16), 0))
-            return file.read().decode(errors="replace").splitlines()
+            file.seek(max(os.fstat(file.fileno()).st_size - ENOUGH, 0))
+            return _without_stacks(file.read().decode(errors="replace"))
     except OSError:
         return []
 
