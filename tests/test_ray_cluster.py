@@ -145,7 +145,7 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
     if not shutil.which("redis-server"):
         pytest.skip("redis-server is not installed")
     port = str(free_port())
-    head = rays.head(nodes, {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}"})
+    head = rays.head(nodes, {"RAY_REDIS_ADDRESS": f"127.0.0.1:{port}"}, live=rays.QUICK_PROBES)
     worker, store = rays.worker(nodes), nodes("store")
     redis = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
     store.start(redis={"command": redis, "ready": {"tcp": f"127.0.0.1:{port}"}})
@@ -167,10 +167,18 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
             return int(rays.output(job))
 
     assert counted() == 1
+    os.kill(store.service("redis")["pid"], signal.SIGSTOP)
+    wait_for(lambda: "the GCS's Redis has not answered" in head.http("/readyz")[1])
+    assert 'component_up{component="redis"} 0' in head.http("/metrics")[1]
+    holds_for(lambda: head.service("ray")["state"] == "running", 6)
+    os.kill(store.service("redis")["pid"], signal.SIGCONT)
+    head.wait("ray", restarts=0, ready=True)
+
     for restarts, role in enumerate(["gcs", "raylet"], start=1):
         kill(*head.pids(role=role))
         head.wait("ray", 90, restarts=restarts, ready=True)
         assert counted() == 1 + restarts
+        assert "the cluster's state goes" not in head("why", "ray").stdout
     head("restart")
     assert counted() == 4
     worker.wait("ray", restarts=0, ready=True)

@@ -95,7 +95,7 @@ def _ray(ray: dict[str, Any]) -> Iterator[Metric]:
     yield Gauge("nodectl_ray_joined", "Whether the cluster lists this node alive.", ray["joined"])
     up = Gauge("nodectl_ray_component_up", "Whether it answers.", labels=["component"])
     checks = ray.get("checks", {})
-    for component in ("raylet", "plasma", "gcs"):
+    for component in dict.fromkeys(["raylet", "plasma", "gcs", *checks]):
         up.add_metric([component], checks.get(component, {}).get("ok", False))
     yield up
     if store := ray.get("store"):

@@ -172,6 +172,8 @@ class RayDriver(Driver):
         self._health = Health(
             gcs, notes["node_id"], raylet, notes["store_socket"], self._spec.watch, self._is_head
         )
+        if self._is_head and self._settings.uses_redis:
+            self._health.include_redis()
         return self._health
 
     async def _judge_health(self, health: Health) -> None:
@@ -195,7 +197,8 @@ class RayDriver(Driver):
             await self.runner.give_up(self._with_loss(verdict))
 
     def _with_loss(self, cause: str) -> str:
-        return f"{cause}; {_STATE_LOST}" if self._is_head else cause
+        lost = self._is_head and not self._settings.uses_redis
+        return f"{cause}; {_STATE_LOST}" if lost else cause
 
     async def _prune_now_and_then(self) -> None:
         while (age := self._spec.retention) is not None:

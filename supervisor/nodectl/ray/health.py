@@ -1,4 +1,4 @@
-"""Probes the raylet's main thread, the plasma store and the GCS, each on its own."""
+"""Probes the raylet's main thread, the plasma store, the GCS and its Redis, each on its own."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,8 @@ from nodectl.ray.rpc import Gcs, Raylet
 
 _SPARINGLY = 5
 """Costly questions are asked once in this many intervals."""
+_BEHIND = {"plasma": "raylet", "redis": "gcs"}
+"""The first is silent whenever the second is down, and is then not worth naming."""
 
 
 class Check:
@@ -47,6 +49,9 @@ class Health:
         self.store: dict[str, int] | None = None
         self.changed = asyncio.Event()
 
+    def include_redis(self) -> None:
+        self.checks["redis"] = Check()
+
     @property
     def joined(self) -> bool:
         return self.listed_alive and not self.checks["gcs"].failures
@@ -58,6 +63,8 @@ class Health:
             # Each probe of the store puts a line in the raylet's log.
             probes.create_task(self._repeat("plasma", self._ask_plasma, interval * _SPARINGLY))
             probes.create_task(self._repeat("gcs", self._ask_gcs, interval))
+            if "redis" in self.checks:
+                probes.create_task(self._repeat("redis", self.gcs.check_tables, interval))
 
     async def _repeat(self, name: str, ask: Callable[[float], Awaitable[None]], gap: float) -> None:
         check = self.checks[name]
@@ -114,7 +121,7 @@ class Health:
 
     def _allowed_failures(self, name: str) -> int | None:
         """None: no restart would help."""
-        if name == "gcs" and not self._is_head:
+        if name == "redis" or (name == "gcs" and not self._is_head):
             return None
         # A raylet may be blocked on its absent GCS, and a head's restart costs the whole cluster.
         return self._timing.failures * (2 if self.checks["gcs"].failures else 1)
@@ -132,10 +139,8 @@ class Health:
 
     def why_not_ready(self) -> str | None:
         failing = [name for name, check in self.checks.items() if check.failures]
-        if "raylet" in failing and "plasma" in failing:
-            return self._trouble(["raylet", *failing[2:]])
         if failing:
-            return self._trouble(failing)
+            return self._trouble([name for name in failing if _BEHIND.get(name) not in failing])
         if not self.listed_alive:
             return "the cluster does not list this node as alive"
         return "it is being drained from outside" if self.draining else None
@@ -156,6 +161,7 @@ class Health:
             "raylet": "the raylet's main thread",
             "plasma": "the plasma store",
             "gcs": "the GCS" if self._is_head else f"the head at {self.gcs.address}",
+            "redis": "the GCS's Redis",
         }[name]
         silent = text.duration(round(time.monotonic() - check.answered_at))
         how = "" if str(check.fault).startswith("no answer") else f" ({check.fault})"

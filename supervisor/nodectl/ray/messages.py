@@ -37,6 +37,8 @@ _SCHEMA: dict[str, dict[int, str]] = {
     "Actors": {1: "Status status", 2: "repeated Actor actors"},
     "Store": {7: "int64 used", 8: "int64 capacity"},
     "Stats": {6: "Store store"},
+    "Key": {1: "bytes key"},
+    "Outcome": {1: "Status status"},
 }
 
 NODE_DEAD = 1

@@ -90,6 +90,11 @@ class Gcs(Peer):
         if answer.status != reply.SERVING:
             raise CallError("it is not serving")
 
+    async def check_tables(self, timeout: float) -> None:
+        # The list of nodes comes from memory. A key is looked up where the tables are stored.
+        key = CLASSES["Key"](key=b"nodectl")
+        await self._ray("InternalKVGcsService/InternalKVExists", "Outcome", timeout, key)
+
     async def nodes(self, timeout: float) -> Sequence[Any]:
         return list((await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout)).nodes)
 

@@ -19,6 +19,11 @@ class Settings:
         return os.path.join(self._directory, path)
 
     @property
+    def uses_redis(self) -> bool:
+        """For the GCS's tables, which then outlive a head."""
+        return bool(self.env.get("RAY_REDIS_ADDRESS"))
+
+    @property
     def may_need_token(self) -> bool:
         return self.env.get("RAY_AUTH_MODE", "token").lower() != "disabled"
 
