@@ -15,6 +15,8 @@ from nodectl.core import text, units
         (["x", "--redis-password=s3 cr3t", "-v"], "x --redis-password=*** -v"),
         (["x", "-token", "-s3cr3t"], "x -token ***"),
         (["x", "--db-pass", "s3cr3t"], "x --db-pass ***"),
+        (["redis-server", "--requirepass", "s3cr3t"], "redis-server --requirepass ***"),
+        (["redis-server", "--masterauth", "s3cr3t"], "redis-server --masterauth ***"),
         (["x", "--API_KEY", "s3cr3t"], "x --API_KEY ***"),
         (["x", "--secret-string", "s3cr3t"], "x --secret-string ***"),
         (["env", "HF_TOKEN=s3cr3t", "x"], "env HF_TOKEN=*** x"),

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 _START = r"(?<![\w.-])"
 _SECRET = (
     r"[\w.-]*(?:passw(?:or)?d|passphrase|secret|token|credentials?|(?:api|access|private)[_-]?key"
-    r"|(?<=[_-])(?:pass|pwd|auth))(?:[_-](?:key|value|string))?"
+    r"|(?<=[_-])(?:(?:require)?pass|pwd|(?:master)?auth))(?:[_-](?:key|value|string))?"
 )
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*+"?|'[^']*+'?|\\"(?:(?!\\").)*+(?:\\")?)"""
 _WORD = rf"""(?:{_QUOTED}|\\.|[^\s"'\\])++"""
