@@ -185,6 +185,12 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
     alive = {row["node_id"] for row in head.json("nodes")["nodes"] if row["state"] == "alive"}
     assert alive == {head.status()["ray"]["node_id"], worker_id}
 
+    store("stop")
+    wait_for(lambda: head.service("ray")["last_exit"]["kind"] != "stopped", 60)
+    cause = head.service("ray")["last_exit"]["cause"]
+    assert cause.startswith("the GCS ") and "redis" in cause.lower()
+    assert head.events("exit")[-1]["steps"]["terminating"] < 8  # Of the 10 s that it may take.
+
 
 def test_frozen_parts_are_found_and_healed_and_a_drained_node_stays_down(nodes):
     head, worker = rays.head(nodes), rays.worker(nodes, live=rays.QUICK_PROBES)

@@ -227,7 +227,9 @@ class RayDriver(Driver):
         self._quote(role)
         if role == "raylet" and await self._was_drained(exited["code"] == 0):
             return replace(ended, kind=Kind.DRAINED, cause=self._with_loss(_DRAINED))
-        cause = self._with_loss(f"{_TITLES[role]} {_verb(ended.cause)}")
+        fatal = errors.fatal(self.runner.quote or ())
+        cause = f"{_TITLES[role]} {_verb(ended.cause)}" + (f": {fatal}" if fatal else "")
+        cause = self._with_loss(cause.rstrip("."))
         return replace(ended, kind=ended.kind if ended.failed else Kind.CRASHED, cause=cause)
 
     def _failed_launch(self, ended: Exit) -> Exit:
@@ -293,10 +295,12 @@ class RayDriver(Driver):
     def terminate(self, order: Order) -> None:
         members = self.runner.members()
         self._survey(members)
-        checks = self._health.checks if self._health else {}
-        cut_off = "gcs" in self._lost or (self._drain is not None and self._drain.unanswered)
-        can_exit = not cut_off and not any(check.failures for check in checks.values())
-        waves = processes.waves(members, self.roles(members), order, can_exit)
+        failing = self._health.failing if self._health else []
+        unanswered = self._drain is not None and self._drain.unanswered
+        cut_off = unanswered or not {"gcs", "redis"}.isdisjoint([*self._lost, *failing])
+        can_exit = not cut_off and not failing
+        stuck = ("raylet", "autoscaler") if cut_off else () if can_exit else ("raylet",)
+        waves = processes.waves(members, self.roles(members), order, stuck)
         self.runner.kept.stop(signal.SIGTERM, order.term_at, order.kill_at, waves)
         self._warn_of_workers()
         if (

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nodectl.core import text
 
@@ -22,7 +22,7 @@ _TRACEBACK = ("  ", "Traceback (", "During handling of", "The above exception")
 # The two forms of a C++ stack: after a failed check, and after a fatal signal.
 _FRAME = re.compile(r"\*\*\* StackTrace Information|\) \[0x[0-9a-f]+\]|   @ .{0,8}(?:0x|\.\.\.)")
 # Ray calls every failed check its own bug, even one for a server that is away.
-_APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to fix it\. ")
+_APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to fix it\.")
 _FATAL = re.compile(r".*\[[^]]* [CF] \d+ \d+\][^:]*:\d+: +(?:Check failed: .* not OK: )?(.+)")
 _LOG_LINE = re.compile(r"\[[^]]* [IWECF] \d+ \d+\]")
 _TELLING = re.compile(r"\[[^]]* [WECF] \d+ \d+\]|.*(?:received SIGTERM|shutdown triggered)")
@@ -39,7 +39,8 @@ class CallError(Exception):
 
 def _without_stacks(output: str) -> list[str]:
     lines = _APOLOGY.sub("", output).split("\n")
-    words = (line for line in lines if line.strip() and not _FRAME.search(line))
+    said = (line for line in lines if line.strip())
+    words = (line for line in said if _LOG_LINE.match(line) or not _FRAME.search(line))
     return [line for line, _ in itertools.groupby(words)]  # Errors go to both streams.
 
 
@@ -56,13 +57,19 @@ def mismatch(output: Sequence[str]) -> str | None:
     )
 
 
+def _first(form: re.Pattern[str], lines: Iterable[str]) -> str | None:
+    return next((found[1] for line in lines if (found := form.fullmatch(line))), None)
+
+
+def fatal(output: Sequence[str]) -> str | None:
+    """What a component gave as its reason to abort."""
+    return _first(_FATAL, output)
+
+
 def reason(output: Sequence[str]) -> str | None:
     """Ray's own reason for a failed `ray start`."""
-    fatal, complaints, exceptions = (
-        [found[1] for line in output if (found := form.fullmatch(line))]
-        for form in (_FATAL, _COMPLAINT, _EXCEPTION)
-    )
-    return next(iter([*fatal[:1], *complaints[:1], *exceptions[-1:], *output[-1:]]), None)
+    told = fatal(output) or _first(_COMPLAINT, output) or _first(_EXCEPTION, reversed(output))
+    return told or next(reversed(output), None)
 
 
 def without_traceback(output: Sequence[str]) -> list[str]:
@@ -90,6 +97,7 @@ def quote(paths: Sequence[str]) -> list[str]:
         lines = _end_of(path)
         own = [line for line in lines if _LOG_LINE.match(line) and not _NOISE.search(line)]
         telling = [line for line in own[:-3] if _TELLING.match(line)]
-        if shown := text.last_lines("\n".join(telling[-5:] + own[-3:] or lines), 8):
+        last = text.last_lines("\n".join(telling[-5:] + own[-3:] or lines), 8)
+        if shown := [line for line in last if line not in quoted]:
             quoted += [f"{text.printable(path)}:", *shown]
     return quoted

@@ -56,6 +56,10 @@ class Health:
     def joined(self) -> bool:
         return self.listed_alive and not self.checks["gcs"].failures
 
+    @property
+    def failing(self) -> list[str]:
+        return [name for name, check in self.checks.items() if check.failures]
+
     async def run(self) -> None:
         interval = self._timing.interval
         async with asyncio.TaskGroup() as probes:
@@ -138,8 +142,7 @@ class Health:
         return None
 
     def why_not_ready(self) -> str | None:
-        failing = [name for name, check in self.checks.items() if check.failures]
-        if failing:
+        if failing := self.failing:
             return self._trouble([name for name in failing if _BEHIND.get(name) not in failing])
         if not self.listed_alive:
             return "the cluster does not list this node as alive"

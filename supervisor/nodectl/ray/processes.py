@@ -97,28 +97,29 @@ def work(members: Sequence[Process], role: Mapping[int, str], actors: set[int]) 
 
 
 def waves(
-    members: Sequence[Process], role: Mapping[int, str], order: Order, raylet_can_exit: bool
+    members: Sequence[Process], role: Mapping[int, str], order: Order, stuck: Sequence[str]
 ) -> list[Message]:
     """Workers and drivers; the raylet; the rest; the GCS.
 
     A raylet that gets SIGTERM kills its workers at once, so they go first and have nearly all
-    of the time. Without its GCS, or frozen, a raylet does not exit, and is not waited for.
-    Nor is an agent whose raylet was killed, or a GCS that other nodes are connected to.
+    of the time. The `stuck` roles are known not to exit, and are not waited for: a frozen raylet,
+    or a raylet and an autoscaler without their GCS. Nor is an agent whose raylet was killed, or
+    a GCS that other nodes are connected to.
     """
     spare = min((order.kill_at - order.term_at) / 5, 1.0)
 
-    def wave(wanted: tuple[str, ...] | None, until: float, kill: bool = False) -> Message:
+    def wave(wanted: Sequence[str] | None, until: float, kill: bool = False) -> Message:
         chosen = [p.identity for p in members if role[p.pid] in wanted] if wanted else None
         return {"members": chosen, "until": until, "kill": kill}
 
-    def brief(only: str, until: float, seconds: float) -> Message:
-        return wave((only,), until, kill=True) | {"within": seconds}
+    def brief(only: Sequence[str], until: float, seconds: float) -> Message:
+        return wave(only, until, kill=True) | {"within": seconds}
 
     raylet_until = order.kill_at - spare / 2
     return [
         wave(("worker", "driver"), order.kill_at - spare, kill=True),
-        wave(("raylet",), raylet_until) if raylet_can_exit else brief("raylet", raylet_until, 1.0),
-        brief("agent", raylet_until, 1.0),
+        brief(stuck, raylet_until, 1.0) if stuck else wave(("raylet",), raylet_until),
+        brief(("agent",), raylet_until, 1.0),
         wave(None, order.kill_at - spare / 4),
-        brief("gcs", order.kill_at, 2.0),
+        brief(("gcs",), order.kill_at, 2.0),
     ]
