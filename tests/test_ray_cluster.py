@@ -159,7 +159,8 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
                 self.count += 1
                 return self.count
         named = dict(name="counter", namespace="test", lifetime="detached", get_if_exists=True)
-        print(ray.get(Counter.options(**named).remote().add.remote(), timeout=60))
+        counter = Counter.options(**named).remote()
+        print(ray.get(counter.add.remote(), timeout=60))
     """
 
     def counted():
