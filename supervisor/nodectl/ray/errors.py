@@ -19,8 +19,10 @@ _MISMATCH = re.compile(
 _COMPLAINT = re.compile(r".* (?:ERR|PANIC) \S+ -- (.+)")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.+)")
 _TRACEBACK = ("  ", "Traceback (", "During handling of", "The above exception")
-# The two forms of a C++ stack: after a failed check, and after a fatal signal.
-_FRAME = re.compile(r"\*\*\* StackTrace Information|\) \[0x[0-9a-f]+\]|   @ .{0,8}(?:0x|\.\.\.)")
+_FRAME = re.compile(
+    r"(?!\[).*(?:\*\*\* StackTrace Information|\) \[0x[0-9a-f]+\])"  # Below a failed check.
+    r"|.*   @ .{0,8}(?:0x|\.\.\.)"  # After a fatal signal, also as lines of the log.
+)
 # Ray calls every failed check its own bug, even one for a server that is away.
 _APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to fix it\.")
 _FATAL = re.compile(r".*\[[^]]* [CF] \d+ \d+\][^:]*:\d+: +(?:Check failed: .* not OK: )?(.+)")
@@ -39,8 +41,7 @@ class CallError(Exception):
 
 def _without_stacks(output: str) -> list[str]:
     lines = _APOLOGY.sub("", output).split("\n")
-    said = (line for line in lines if line.strip())
-    words = (line for line in said if _LOG_LINE.match(line) or not _FRAME.search(line))
+    words = (line for line in lines if line.strip() and not _FRAME.match(line))
     return [line for line, _ in itertools.groupby(words)]  # Errors go to both streams.
 
 
