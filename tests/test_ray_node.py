@@ -245,6 +245,20 @@ def test_a_head_whose_raylet_exits_0_is_restarted_and_why_says_what_was_lost(nod
     assert stranger.exists()
 
 
+def test_a_stop_does_not_wait_for_a_ray_that_is_half_started(nodes):
+    def dashboard_awaits_its_children():
+        commands = (p.info["cmdline"] or () for p in psutil.process_iter(["cmdline"]))
+        return any("resource_tracker" in " ".join(command) for command in commands)
+
+    node = rays.private(nodes(), args=rays.SMALL, stop={"timeout": 30})
+    starting = node.spawn("start")
+    wait_for(dashboard_awaits_its_children, 60)
+    node("stop")
+    starting.wait(30)
+    assert node.events("exit")[-1]["steps"]["terminating"] < 15
+    assert not strangers()
+
+
 def test_two_heads_started_at_once_do_not_clash(nodes):
     both = [rays.private(nodes(name), args=rays.SMALL) for name in ("one", "two")]
     rays.start_together(*both)

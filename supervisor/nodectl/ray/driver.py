@@ -300,15 +300,11 @@ class RayDriver(Driver):
         cut_off = unanswered or not {"gcs", "redis"}.isdisjoint([*self._lost, *failing])
         can_exit = not cut_off and not failing
         stuck = ("raylet", "autoscaler") if cut_off else () if can_exit else ("raylet",)
-        waves = processes.waves(members, self.roles(members), order, stuck)
+        joined = "port" in self._notes
+        waves = processes.waves(members, self.roles(members), order, stuck, joined)
         self.runner.kept.stop(signal.SIGTERM, order.term_at, order.kill_at, waves)
         self._warn_of_workers()
-        if (
-            "port" in self._notes
-            and "raylet" not in self._lost
-            and can_exit
-            and self._once("drain")
-        ):
+        if joined and "raylet" not in self._lost and can_exit and self._once("drain"):
             self._send(self._bar_new_work(order))
 
     async def _bar_new_work(self, order: Order) -> None:

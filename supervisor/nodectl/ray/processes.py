@@ -97,7 +97,11 @@ def work(members: Sequence[Process], role: Mapping[int, str], actors: set[int]) 
 
 
 def waves(
-    members: Sequence[Process], role: Mapping[int, str], order: Order, stuck: Sequence[str]
+    members: Sequence[Process],
+    role: Mapping[int, str],
+    order: Order,
+    stuck: Sequence[str],
+    joined: bool,
 ) -> list[Message]:
     """Workers and drivers; the raylet; the rest; the GCS.
 
@@ -112,12 +116,16 @@ def waves(
         chosen = [p.identity for p in members if role[p.pid] in wanted] if wanted else None
         return {"members": chosen, "until": until, "kill": kill}
 
-    def brief(only: Sequence[str], until: float, seconds: float) -> Message:
+    def brief(only: Sequence[str] | None, until: float, seconds: float) -> Message:
         return wave(only, until, kill=True) | {"within": seconds}
 
+    workers = wave(("worker", "driver"), order.kill_at - spare, kill=True)
+    if not joined:
+        # Half-started components wait for each other, deaf to SIGTERM, and still spawn more.
+        return [workers, brief(None, order.kill_at, 2.0), brief(None, order.kill_at, 1.0)]
     raylet_until = order.kill_at - spare / 2
     return [
-        wave(("worker", "driver"), order.kill_at - spare, kill=True),
+        workers,
         brief(stuck, raylet_until, 1.0) if stuck else wave(("raylet",), raylet_until),
         brief(("agent",), raylet_until, 1.0),
         wave(None, order.kill_at - spare / 4),
