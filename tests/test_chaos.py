@@ -172,6 +172,7 @@ class Chaos:
         """The node comes up whole, and has no process or descriptor that it should not have."""
         self.finish_stops()
         self.node("start", "--no-wait")
+        self.node("start", "db")  # A reload fails if what it restarts needs a stopped service.
         self.node("reload")
         self.node("start", *[service["name"] for service in self.node.status()["services"]])
         wait_for(lambda: set(self.others()) == set(self.node.pids()), describe=self.others)
