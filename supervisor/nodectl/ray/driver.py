@@ -295,17 +295,20 @@ class RayDriver(Driver):
     def terminate(self, order: Order) -> None:
         members = self.runner.members()
         self._survey(members)
-        failing = self._health.failing if self._health else []
-        unanswered = self._drain is not None and self._drain.unanswered
-        cut_off = unanswered or not {"gcs", "redis"}.isdisjoint([*self._lost, *failing])
-        can_exit = not cut_off and not failing
-        stuck = ("raylet", "autoscaler") if cut_off else () if can_exit else ("raylet",)
-        joined = "port" in self._notes
+        stuck, joined = self._stuck(), "port" in self._notes
         waves = processes.waves(members, self.roles(members), order, stuck, joined)
         self.runner.kept.stop(signal.SIGTERM, order.term_at, order.kill_at, waves)
         self._warn_of_workers()
-        if joined and "raylet" not in self._lost and can_exit and self._once("drain"):
+        if joined and "raylet" not in self._lost and not stuck and self._once("drain"):
             self._send(self._bar_new_work(order))
+
+    def _stuck(self) -> tuple[str, ...]:
+        """The roles that would not exit on SIGTERM now."""
+        failing = self._health.failing if self._health else []
+        unanswered = self._drain is not None and self._drain.unanswered
+        if unanswered or "gcs" in self._lost or "gcs" in failing or "redis" in failing:
+            return ("raylet", "autoscaler")
+        return ("raylet",) if failing else ()
 
     async def _bar_new_work(self, order: Order) -> None:
         """Or the raylet would retry the tasks that we interrupt on fresh workers."""
