@@ -18,7 +18,7 @@ from nodectl.engine.keepers import Kept, Result
 from nodectl.host import procfs
 from nodectl.host.procfs import Process
 from nodectl.host.wire import Message
-from nodectl.store.logs import Log
+from nodectl.store.logs import TAIL, Log
 
 if TYPE_CHECKING:
     from nodectl.engine.engine import Engine
@@ -265,7 +265,7 @@ class Runner:
 
     def output(self) -> list[str]:
         """Its last lines, fit to be shown."""
-        return text.last_lines(self.written(8192))
+        return text.last_lines(self.written(TAIL))
 
     async def run_helper(
         self,

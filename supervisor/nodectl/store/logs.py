@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from nodectl.host import output, procfs
 
+TAIL = 8192
+"""Bytes that hold a screen of last lines."""
+
 _BLOCK = 1 << 16
 
 
@@ -43,7 +46,7 @@ class Log:
                 return max(offset, start), data
         return offset, b""
 
-    def tail(self, since: int = 0, most: int = 8192) -> str:
+    def tail(self, since: int = 0, most: int = TAIL) -> str:
         end = self.end()
         offset, found = max(since, end - most), b""
         while offset < end:
