@@ -1,31 +1,17 @@
-"""Installed outside the checkout, and `make run`.
-
-There is no network here, so a new environment is given this one's libraries through a link
-to each, which leaves out nodectl itself and whatever else a test wants absent.
-"""
+"""Installed outside the checkout, and `make run`."""
 
 import os
 import shutil
-import subprocess
 import sys
-import sysconfig
-import venv
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import rays
 from harness import BIN, ROOT, Workload, strangers, wait_for
+from installs import install, run
 
 pytestmark = pytest.mark.slow
-LIBRARIES = Path(sysconfig.get_path("purelib"))
-
-
-def run(*argv, **options):
-    done = subprocess.run(argv, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def checkout(folder):
@@ -36,20 +22,6 @@ def checkout(folder):
     run("git", "add", ".", cwd=copy)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m.", cwd=copy)
     return copy
-
-
-def install(folder, source):
-    """Return the new environment's site-packages. It has no `ray` command."""
-    venv.create(folder / "venv", symlinks=True)
-    [site] = folder.glob("venv/lib/*/site-packages")
-    (links := folder / "libraries").mkdir()
-    for entry in LIBRARIES.iterdir():
-        if "nodectl" not in entry.name and entry.suffix != ".pth":
-            (links / entry.name).symlink_to(entry)
-    (site / "libraries.pth").write_text(f"{links}\n")
-    pip = [folder / "venv/bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation"]
-    run(*pip, source)
-    return site
 
 
 def from_wheel(folder):
