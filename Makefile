@@ -72,7 +72,7 @@ bench: $(VENV)/installed-bench ## Measure nodectl against its peers
 	tests/tools/isolate $(BIN)/python benchmarks/run.py $(ARGS)
 
 generated: $(VENV)/installed-test ## Write the systemd units and the state diagram from the source
-	$(BIN)/python -m nodectl.cli.unitfile systemd
+	$(BIN)/python -m nodectl.lifecycle.unitfile systemd
 	$(BIN)/python tests/diagram.py
 
 clean: ## Remove what the other targets made

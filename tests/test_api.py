@@ -1,16 +1,25 @@
 """Health, metrics and the control API, through other people's clients."""
 
+import contextlib
 import json
+import os
+import re
+import signal
 import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import SLEEP, kill, python, shell, wait_for
+from harness import SLEEP, held, is_alive, kill, python, running, shell, strangers, wait_for
 from nodectl import client
 from nodectl.client import NodectlError, NotRunningError
+from nodectl.host.folder import Folder
 
 Reply = health_pb2.HealthCheckResponse
 
@@ -148,6 +157,140 @@ def test_the_client_gives_what_its_types_say(node):
     assert node.client.stop()["code"] == 0
     with pytest.raises(NotRunningError):
         node.client.status()
+
+
+@pytest.mark.parametrize("command", ["status", "stop"])
+def test_the_quick_commands_import_neither_msgspec_nor_the_config_loader(node, command):
+    node.start(one=SLEEP)
+    said = node(command, env=node.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "nodectl.lifecycle.connection" in imported
+    assert not imported & {"msgspec", "nodectl.config.load"}
+
+
+# `Client.stop` inside somebody's program
+
+
+@contextlib.contextmanager
+def leaving_no_trace(node, capfd):
+    """The block prints nothing, and leaves no child, descriptor, lock or changed setting."""
+
+    def traces():
+        return {
+            "children": {child.pid for child in psutil.Process().children()},
+            "descriptors": set(os.listdir("/proc/self/fd")),
+            "handlers": [signal.getsignal(number) for number in signal.valid_signals()],
+            "mask": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
+            "environment": dict(os.environ),
+            "folder": os.getcwd(),
+        }
+
+    before = traces()
+    capfd.readouterr()
+    yield
+    assert traces() == before
+    assert tuple(capfd.readouterr()) == ("", "")
+    assert not Folder(str(node.state)).is_locked()
+
+
+def orphan(node, **services):
+    """Start the node, and kill its launcher and daemon. Return the services' PIDs."""
+    node.start(**services)
+    status = node.status()
+    kill(*status["pids"].values())
+    return [service["pid"] for service in status["services"]]
+
+
+def test_the_client_stops_a_node_whose_launcher_died(contained, capfd):
+    node = contained
+    [pid] = orphan(node, one=shell("trap '' TERM; exec sleep 300"))
+    with pytest.raises(NodectlError, match="the launcher of default died") as refusal:
+        node.client.stop("one")
+    assert (refusal.value.code, is_alive(pid)) == (1, True)
+    with leaving_no_trace(node, capfd):
+        result = node.client.stop(grace_period=0.5, reason="tidying\n")
+    [report] = result["services"]
+    assert (result["code"], report["killed_count"]) == (0, 1)
+    assert report["exit"]["cause"] == "stopped by root: tidying\\n"
+    assert not strangers()
+    for services in ((), ("one",)):
+        with pytest.raises(NotRunningError), leaving_no_trace(node, capfd):
+            node.client.stop(*services)
+
+
+def test_the_client_returns_what_the_command_would_warn_of(node, capfd):
+    orphan(node, one=SLEEP)
+    (node.state / "node.json").write_text("")
+    with leaving_no_trace(node, capfd):
+        result = node.client.stop()
+    assert result["code"] == 0
+    assert "set aside" in result["warnings"][0]
+    assert not strangers()
+
+
+@pytest.mark.slow
+def test_the_client_stops_a_node_whose_daemon_does_not_answer(node, capfd):
+    node.start(one=SLEEP)
+    pids, pid = node.status()["pids"], node.service("one")["pid"]
+    os.kill(pids["daemon"], signal.SIGSTOP)
+    # Held by a debugger, the launcher cannot be continued, and so replaces no daemon.
+    with held("freeze", pids["launcher"]), leaving_no_trace(node, capfd):
+        result = node.client.stop()
+    assert (result["code"], is_alive(pid)) == (0, False)
+    assert "the daemon does not answer" in result["warnings"][0]
+
+
+def test_a_client_that_cannot_start_a_launcher_keeps_no_lock(node, capfd, monkeypatch):
+    [pid] = orphan(node, one=SLEEP)
+    for program, code in (("/no/such/python", 1), ("/bin/false", 4)):
+        monkeypatch.setattr(sys, "executable", program)
+        with leaving_no_trace(node, capfd):
+            with pytest.raises(NodectlError) as failure:
+                node.client.stop()
+            wait_for(lambda: not psutil.Process().children())
+        assert (failure.value.code, is_alive(pid)) == (code, True)
+
+
+def test_threads_may_stop_an_orphaned_node_beside_the_programs_own_children(node):
+    orphan(node, one=SLEEP)
+    shared, done, inherited = node.client, threading.Event(), set()
+
+    def stop():
+        with contextlib.suppress(NotRunningError):  # Another thread was faster.
+            return shared.stop()["code"]
+
+    def start_children():
+        for _ in range(2000):
+            listing = subprocess.run(
+                ["ls", "-l", "/proc/self/fd"], capture_output=True, close_fds=False, check=True
+            )
+            inherited.update(re.findall(rb"\S+/lock$|memfd:launch", listing.stdout, re.MULTILINE))
+            if done.is_set():
+                return
+
+    with running("sh", "-c", "exit 42") as own_child, ThreadPoolExecutor(4) as pool:
+        starter = pool.submit(start_children)
+        codes = {future.result() for future in [pool.submit(stop) for _ in range(3)]}
+        done.set()
+        starter.result()
+        assert own_child.wait() == 42  # We have not reaped it.
+    assert codes - {None} == {0}
+    assert not inherited
+    wait_for(lambda: not psutil.Process().children())
+    assert not strangers()
+
+
+def test_the_client_stops_an_orphaned_node_from_a_daemonized_program_at_its_exit(node):
+    """With no standard input, SIGCHLD ignored, and the interpreter shutting down."""
+    orphan(node, one=SLEEP)
+    program = python(
+        "import atexit, os, signal; from nodectl.client import Client\n"
+        "os.close(0); signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+        "atexit.register(lambda: print(Client().stop()['message']))"
+    )
+    done = subprocess.run(program, env=node.env, capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("stopped: no process is left\n", "")
+    assert not strangers()
 
 
 def test_a_service_cannot_put_escapes_on_the_terminal(node):

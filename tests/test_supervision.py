@@ -182,6 +182,21 @@ def test_asked_stops_do_not_hide_a_crash_from_why(node):
     assert "before that: killed by SIGKILL" in first
 
 
+def test_why_takes_a_drained_exit_for_no_failure(node):
+    node.start(crashes=SLEEP, drains=SLEEP)
+    for name in ("crashes", "drains"):
+        kill(node.service(name)["pid"])
+        node.wait(name, restarts=1, ready=True)
+    node("stop")
+    # Only Ray can be drained from outside, so the later of the two exits is relabelled.
+    path = node.state / "events.jsonl"
+    head, _, tail = path.read_text().rpartition('"kind": "signalled"')
+    path.write_text(f'{head}"kind": "drained"{tail}')
+    crashes, drains = node.json("why")
+    assert (crashes["before"]["exit"]["kind"], drains["before"]) == ("signalled", None)
+    assert node("why").stdout.startswith("crashes: ")
+
+
 def test_a_new_replica_of_a_stopped_service_stays_stopped(node):
     node.start(api={"command": SLEEP, "replicas": 1})
     node("stop", "api")

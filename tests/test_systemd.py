@@ -24,9 +24,9 @@ from harness import (
     strangers,
     wait_for,
 )
-from nodectl.cli import unitfile
 from nodectl.client import NotRunningError
 from nodectl.host import notify
+from nodectl.lifecycle import unitfile
 
 pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 
@@ -318,6 +318,38 @@ def test_stop_cancels_a_pending_restart(managed):
     node("stop")
     assert node.show("SubState") in ("dead", "failed")
     assert not running(SLEEP)
+
+
+CLIENT_STOP = """
+from nodectl.client import Client, NotRunningError
+try:
+    print(Client().stop(reason="repairs")["message"])
+except NotRunningError as error:
+    print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize("caller", ["owner", "root"])
+def test_the_client_stops_through_systemd(managed, caller):
+    node = managed
+    node.install(ALWAYS, api=SLEEP)
+    node.systemctl("start")
+    argv = [*(node.as_root if caller == "root" else node.as_user), *python(CLIENT_STOP)]
+    done = subprocess.run(argv, env=node.env, capture_output=True, text=True, check=False)
+    assert (done.stdout, done.stderr) == ("stopped: no process is left\n", "")
+    node.assert_stopped()
+    assert "repairs" in node("why").stdout
+    assert node.starts() == 1
+
+
+def test_the_client_cancels_the_pending_restart_of_a_node_that_is_down(managed):
+    node = managed
+    node.install("Restart=always\nRestartSec=100", api=SLEEP)
+    node.systemctl("start")
+    node.systemctl("kill", "--kill-who=main", "--signal=TERM")
+    node.await_unit("SubState", "auto-restart")
+    assert node.run(*python(CLIENT_STOP)).stdout == "NotRunningError\n"
+    assert node.show("SubState") == "dead"
 
 
 def test_a_failed_start_says_why_and_is_not_retried(managed):

@@ -1,6 +1,7 @@
-"""The command: parse, call, print.
+"""The `nodectl` command. It parses arguments, calls `lifecycle`, and prints the answers.
 
-`status` and `stop` must be quick, so whatever they do not need is imported where it is used.
+Each command is in a module of its name, which `app.py` imports only when that command is used.
+`status` and `stop` must be quick, so the modules that they share with others import little.
 """
 
 import gc
@@ -10,21 +11,23 @@ import sys
 
 
 def main() -> None:
+    """Set up signals and standard streams, run the command, and exit with its code."""
     if os.getpid() == 1:  # For PID 1 the kernel drops a signal that has no handler.
-        # A node that is stopped before it began has stopped cleanly. A COMMAND has not run.
+        # A node that is stopped this early exits 0, unless it had a COMMAND, which has not run.
         serves = {"run", "--block"} & {*sys.argv} and "--" not in sys.argv
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0 if serves else 1))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if sys.platform != "linux":
         sys.exit("nodectl: only Linux is supported")
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or a lock could land on a closed stream.
+    # Fill any closed standard stream, so that the node's lock cannot get its number.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
     if not (sys.stdout and sys.stderr):
-        nowhere = open(os.devnull, "w")  # noqa: SIM115 (for as long as we run)
+        nowhere = open(os.devnull, "w")  # noqa: SIM115 (it stays open until we exit)
         sys.stdout, sys.stderr = sys.stdout or nowhere, sys.stderr or nowhere
     try:
-        gc.disable()  # What is imported stays. Collecting it, now and at exit, only takes time.
+        gc.disable()  # Modules are never garbage, so scanning them now and at exit wastes time.
         from nodectl.cli.app import run
 
         gc.freeze()

@@ -1,22 +1,39 @@
-"""The commands together, and how their failures become one message and an exit code."""
+"""The group of all commands. It turns their exceptions into a message and an exit code."""
 
+import importlib
 import io
 import sys
+from collections.abc import Iterator, Mapping
 
 import click
 
 from nodectl import __version__
-from nodectl.cli import changing, doctor, looks, past, setup, starting, stopping, systemd, top, why
 from nodectl.cli.options import node_options
 from nodectl.cli.render import complain
-from nodectl.client import NodectlError
+from nodectl.lifecycle.errors import NodectlError
 
-_COMMANDS = (
-    *(starting.start, starting.run, stopping.stop),
-    *(changing.restart, changing.reload, changing.upgrade),
-    *(looks.status, looks.ps, looks.nodes, top.top, past.logs, past.events, why.why),
-    *(setup.check, doctor.doctor, setup.prune, systemd.systemd),
+_NAMES = (
+    *("start", "run", "stop", "restart", "reload", "upgrade"),
+    *("status", "ps", "nodes", "top", "logs", "events", "why"),
+    *("check", "doctor", "prune", "systemd"),
 )
+
+
+class _Commands(Mapping[str, click.Command]):
+    """The commands by name, in the order of the help. Each is imported when it is looked up."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in _NAMES:
+            raise KeyError(name)
+        module = importlib.import_module(f"nodectl.cli.{'start' if name == 'run' else name}")
+        command: click.Command = getattr(module, name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
 
 
 class _Group(click.Group):
@@ -26,7 +43,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=list(_COMMANDS),
+    commands=_Commands(),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="nodectl %(version)s")
@@ -43,6 +60,7 @@ def nodectl() -> None:
 
 
 def run() -> int:
+    """Run the command in `sys.argv`, and return its exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

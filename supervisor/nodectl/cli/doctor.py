@@ -1,4 +1,4 @@
-"""`doctor`: prints the findings of `checkup`."""
+"""`doctor`: print what the checks of `lifecycle.doctor` find."""
 
 import click
 
@@ -20,9 +20,9 @@ def doctor(as_json: bool) -> int:
     Example:
       nodectl doctor -c worker.toml
     """
-    from nodectl.cli.checkup import Checkup
+    from nodectl.lifecycle.doctor import Doctor  # Not above: `--help` need not wait for it.
 
-    findings = list(Checkup(*options.connect()).findings())
+    findings = list(Doctor(options.target()).findings())
     if as_json:
         render.say_json([finding._asdict() for finding in findings])
     else:

@@ -1,34 +1,49 @@
-"""Options that several commands share, and what they select."""
+"""The options and arguments that several commands share."""
 
 import contextlib
-import os
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+import datetime
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
-from nodectl.client import Client, NodectlError
-from nodectl.config.find import config_path
 from nodectl.core import text, units
-from nodectl.host import notify, records
-from nodectl.host.folder import Folder
-
-if TYPE_CHECKING:
-    from nodectl.core.spec import Invocation, NodeSpec
+from nodectl.lifecycle import names
+from nodectl.lifecycle.errors import NodectlError
+from nodectl.lifecycle.locate import locate
+from nodectl.lifecycle.target import Target, load_config
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def duration(value: object) -> float:
+    """Parse seconds. The help shows this function's name as the option's placeholder."""
     return units.duration(value)
 
 
 def reason(value: str) -> str:
-    """No wording of a reason should stand in the way of a stop."""
+    """Make a reason short and printable, so that the daemon never refuses a stop over it."""
     return text.shorten(text.printable(value), 1000)
 
 
+def moment(value: str) -> float:
+    """Parse "10m" (ago), a date and time, or the latest such time of day, to epoch seconds."""
+    with contextlib.suppress(ValueError):
+        return time.time() - units.duration(value.removesuffix("ago"))
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(value).timestamp()
+    try:
+        clock = datetime.time.fromisoformat(f"0{value}" if value[1:2] == ":" else value)
+    except ValueError:
+        raise ValueError(f'"{value}" is neither like "10m" nor like "2030-01-31 14:00"') from None
+    today = datetime.datetime.combine(datetime.date.today(), clock)
+    return (today - datetime.timedelta(days=today.timestamp() > time.time())).timestamp()
+
+
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """Combine several click decorators into one."""
+
     def decorate(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -42,8 +57,9 @@ def _remember(ctx: click.Context, option: click.Parameter, value: str | None) ->
         ctx.meta[f"nodectl.{option.name}"] = value
 
 
-def _shared(*names: str, **details: Any) -> Callable[[F], F]:
-    return click.option(*names, expose_value=False, callback=_remember, **details)
+def _shared(*flags: str, **details: Any) -> Callable[[F], F]:
+    """An option that may stand before or after the command's name. `target` reads its value."""
+    return click.option(*flags, expose_value=False, callback=_remember, **details)
 
 
 node_options: Callable[[Any], Any] = together(
@@ -82,75 +98,30 @@ stop_options: Callable[[Any], Any] = together(
     ),
     click.option("-v", "--verbose", is_flag=True, help="List each signal sent."),
 )
+history_options: Callable[[Any], Any] = together(
+    click.option("-f", "--follow", is_flag=True, help="Keep printing what comes."),
+    click.option("-n", "--lines", type=click.IntRange(0), metavar="N", help="The last N lines."),
+    click.option("--since", type=moment, metavar="TIME", help='From "10m" ago, or a time.'),
+)
 
 
-def given(option: str) -> str | None:
-    value: str | None = click.get_current_context().meta.get(f"nodectl.{option}")
-    return value
-
-
-def connect() -> tuple[Client, Folder]:
-    client = Client(given("name"), given("state_dir"))
-    return client, client._folder
-
-
-def config() -> str | None:
-    return config_path(given("config") or os.environ.get("NODECTL_CONFIG"), os.environ)
-
-
-def invocation(name: str, **typed: Any) -> "Invocation":
-    from nodectl.core.spec import Invocation
-
-    env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
-    try:
-        return Invocation(name, config(), os.getcwd(), env, **typed)
-    except FileNotFoundError:
-        raise NodectlError("the current folder no longer exists (cd to one that does)", 2) from None
-
-
-@contextlib.contextmanager
-def config_faults() -> Iterator[None]:
-    from nodectl.config.table import ConfigError
-
-    try:
-        yield
-    except ConfigError as error:
-        raise NodectlError(str(error), 2) from None
-
-
-def load(typed: "Invocation") -> "NodeSpec":
-    from nodectl.config.load import load
-
-    with config_faults():
-        return load(typed)
-
-
-def is_named(instance: str, words: Collection[str]) -> bool:
-    return instance in words or instance.partition(".")[0] in words
-
-
-def choose(words: Collection[str], instances: list[str]) -> list[str]:
-    """The instances that these names stand for. With no names, all."""
-    known = {*instances, *(name.partition(".")[0] for name in instances)}
-    for word in words:
-        if word not in known:
-            raise NodectlError(text.no_such_service(word, known), 2)
-    return [name for name in instances if not words or is_named(name, words)]
+def target() -> Target:
+    """The node and the config that `node_options` select."""
+    meta = click.get_current_context().meta
+    name, config, state_dir = (
+        meta.get(f"nodectl.{key}") for key in ("name", "config", "state_dir")
+    )
+    return Target(locate(name, state_dir), config, state_dir)
 
 
 def complete_services(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    """From the stored state, or else the config. Completion must not wait for a daemon."""
-    with (
-        ctx.scope(cleanup=False),
-        contextlib.suppress(NodectlError, records.UnreadableError, OSError),
-    ):
-        folder = connect()[1]
-        if stored := records.read(folder.node):
-            names = list(stored["node"]["services"])
-        else:
-            names = [spec.name for spec in load(invocation(folder.name)).services]
-        every = {*names, *(name.partition(".")[0] for name in names)}
-        return sorted(name for name in every if name.startswith(begun))
+    """Complete a name from the stored state or the config, so as never to wait for a daemon."""
+    with ctx.scope(cleanup=False), contextlib.suppress(NodectlError, OSError):
+        node = target()
+        instances = names.stored(node.folder) or [
+            spec.name for spec in load_config(node.invocation()).services
+        ]
+        return sorted(name for name in names.with_groups(instances) if name.startswith(begun))
     return []
 
 

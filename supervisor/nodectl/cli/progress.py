@@ -1,15 +1,18 @@
-"""Shows an operation as it goes: live on a terminal, and elsewhere only what is worth a line."""
+"""Shows an operation's progress: as a live table on a terminal, and else as occasional lines."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from nodectl.cli import render
-from nodectl.client import Client
+from nodectl.host.folder import Folder
+from nodectl.lifecycle import describe
+from nodectl.lifecycle.answers import Event, Message, Service
+from nodectl.lifecycle.connection import Connection
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -24,26 +27,26 @@ class _Progress:
         self._live: Live | None = None
         self._said_at = time.monotonic() - _REMIND_EVERY + 2
 
-    def take(self, message: dict[str, Any]) -> None:
+    def take(self, message: Message) -> None:
         if message["type"] == "event":
             self._tell(message["event"])
         elif message["type"] == "progress":
             self._show(message["services"], message["count"])
 
-    def _tell(self, event: dict[str, Any]) -> None:
+    def _tell(self, event: Event) -> None:
         subject = f"{event['service']}: " if event["service"] else ""
         if event["kind"] in ("warning", "notice", "waiting"):
             warning = "warning: " if event["kind"] == "warning" else ""
             self._line(f"{warning}{subject}{event['message']}")
         elif event["kind"] == "signal" and self._verbose:
             for process in event["processes"]:
-                self._line(f"{subject}{event['signal']} to {render.process(process)}", err=False)
+                self._line(f"{subject}{event['signal']} to {describe.process(process)}", err=False)
 
     def _line(self, line: str, err: bool = True) -> None:
         self.close()
         click.echo(line, err=err or click.get_current_context().params.get("as_json", False))
 
-    def _show(self, services: list[dict[str, Any]], count: int) -> None:
+    def _show(self, services: list[Service], count: int) -> None:
         rows = [
             [s["name"], s["state"], f"{s['seconds']:.0f}s", render.deadline(s), s["detail"]]
             for s in services[:10]
@@ -83,12 +86,12 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def shown(client: Client, what: str, verbose: bool = False) -> Iterator[None]:
+def shown(folder: Folder, what: str, verbose: bool = False) -> Iterator[Connection]:
+    """Yield a connection whose operations show their progress. `what` names it after a Ctrl-C."""
     progress = _Progress(verbose)
-    client._on_message = progress.take
     try:
         with contextlib.closing(progress):
-            yield
+            yield Connection(folder, progress.take)
     except KeyboardInterrupt:
         render.complain(f"no longer waiting, but the {what} goes on (see `nodectl status`)")
         raise

@@ -1,25 +1,39 @@
-"""Answers as lines of text."""
+"""Turns the daemon's answers into lines of text, and prints them."""
 
 import json
 import os
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from nodectl.core import text
+from nodectl.lifecycle import describe
+from nodectl.lifecycle.answers import (
+    Ending,
+    Process,
+    RayStatus,
+    Report,
+    Result,
+    Service,
+    Status,
+    StuckProcess,
+)
 
-Json = Mapping[str, Any]
+if TYPE_CHECKING:
+    from nodectl.store.history import Event
 
 
 def say(*lines: str) -> None:
+    """Print to standard output."""
     if lines:
         click.echo("\n".join(lines), color=None if wants_colour() else False)
 
 
 def complain(message: str) -> None:
+    """Print to standard error."""
     click.echo(f"nodectl: {message}", err=True)
 
 
@@ -36,7 +50,7 @@ def terminal_width() -> int | None:
 
 
 def table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Columns as wide as their content. The last is not padded."""
+    """Align rows in columns, to the right for the indexes in `right`. Empty columns are dropped."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -50,10 +64,12 @@ def table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[st
 
 
 def clock(moment: float) -> str:
+    """The local date and time, with milliseconds."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) + f"{moment % 1:.3f}"[1:]
 
 
-def headline(status: Json) -> str:
+def headline(status: Status) -> str:
+    """The first line of `status` and `top`."""
     if status["stopping"]:
         word, colour = "STOPPING", "yellow"
     elif not status["ready"]:
@@ -65,19 +81,20 @@ def headline(status: Json) -> str:
     return f"{status['name']}  {state}  up {up}  containment: {status['containment']}"
 
 
-def deadline(service: Json) -> str:
+def deadline(service: Service) -> str:
+    """What happens to a service next and when, or "" if it has no timer."""
     if service["seconds_left"] is None or service["state"] == "killing":
         return ""
     what = {"backoff": "restart", "terminating": "SIGKILL"}.get(service["state"], "signal")
     return f"{what} in {text.duration(service['seconds_left'])}"
 
 
-def detail(service: Json) -> str:
-    """What there is to say of a service beyond its state."""
+def detail(service: Service) -> str:
+    """What a service waits for or what is wrong with it, and its deadline."""
     return "; ".join(filter(None, [service["detail"], deadline(service)]))
 
 
-def status(status: Json) -> list[str]:
+def status(status: Status) -> list[str]:
     rows = []
     for service in status["services"]:
         words = [detail(service)]
@@ -89,7 +106,7 @@ def status(status: Json) -> list[str]:
         since = text.duration(round(service["seconds"]))
         rows.append([service["name"], service["state"], since, pid, "; ".join(filter(None, words))])
     lines = [headline(status), *table(rows, right=[2])]
-    footer = [["health:", endpoints(status)]]
+    footer = [["health:", describe.endpoints(status)]]
     if (ray := status["ray"]) and ray.get("checks"):
         footer.insert(0, ["ray:", ray_line(ray)])
     if status["stopping"]:
@@ -98,12 +115,8 @@ def status(status: Json) -> list[str]:
     return [*lines, "", *table(footer)]
 
 
-def endpoints(status: Json) -> str:
-    http, grpc = status["endpoints"]["http"], status["endpoints"]["grpc"]
-    return " · ".join(filter(None, [http and f"http://{http}/readyz", grpc and f"gRPC {grpc}"]))
-
-
-def ray_line(ray: Json) -> str:
+def ray_line(ray: RayStatus) -> str:
+    """Ray's role and health checks. Only for a status that has `checks`."""
     role = "head" if ray["head"] else "joined" if ray["joined"] else "NOT joined to"
     words = [f"{role} {ray['address']}"]
     for name, check in ray["checks"].items():
@@ -113,8 +126,8 @@ def ray_line(ray: Json) -> str:
     return " · ".join(words)
 
 
-def tree(processes: Sequence[Json]) -> list[str]:
-    """For each process, the lines that lead to it from its parent."""
+def tree(processes: Sequence[Process]) -> list[str]:
+    """The branch to draw before each process. Parents must come before their children."""
     last_child = {process["ppid"]: process["pid"] for process in processes}
     indents: dict[int, str] = {}
     branches = []
@@ -126,7 +139,7 @@ def tree(processes: Sequence[Json]) -> list[str]:
     return branches
 
 
-def ps(processes: Sequence[Json]) -> list[str]:
+def ps(processes: Sequence[Process]) -> list[str]:
     rows = [["SERVICE", "PID", "PGID", "ROLE", "THR", "CPU", "MEMORY", "COMMAND"]]
     for process, branch in zip(processes, tree(processes), strict=True):
         rows.append(
@@ -138,35 +151,20 @@ def ps(processes: Sequence[Json]) -> list[str]:
                 str(process["threads"]),
                 f"{process['cpu_percent']:.0f}%",
                 text.size(process["memory_bytes"]),
-                branch + brief(process["command"]),
+                branch + describe.command(process["command"]),
             ]
         )
     return table(rows, right=[1, 2, 4, 5, 6])
 
 
-def brief(command: str) -> str:
-    """A command without the folders of its program and its script."""
-    words = command.split(" ")
-    words[:3] = [
-        os.path.basename(word)
-        if word.startswith("/") and (not index or word.endswith(".py"))
-        else word
-        for index, word in enumerate(words[:3])
-    ]
-    return " ".join(words)
-
-
-def process(one: Json) -> str:
-    return f"pid {one['pid']}, {text.shorten(brief(one['command']), 60)}"
-
-
-def stuck(one: Json) -> str:
+def stuck(one: StuckProcess) -> str:
+    """A process with its state and wait channel."""
     where = f" in {one['wchan']}" if one["wchan"] else ""
-    return f"{process(one)}: state {one['state']}{where}"
+    return f"{describe.process(one)}: state {one['state']}{where}"
 
 
-def ladder(report: Json) -> str:
-    """How one run was stopped."""
+def ladder(report: Ending) -> str:
+    """The steps that it took to stop one run, with their times."""
     steps, words = report["steps"], []
     if "draining" in steps:
         took = text.duration(steps["draining"])
@@ -180,13 +178,14 @@ def ladder(report: Json) -> str:
             f"ignored its stop signal for {took}" if alone else f"terminated{count} in {took}"
         )
     if report["killed_count"]:
-        named = [process(one) for one in report["killed"]]
+        named = [describe.process(one) for one in report["killed"]]
         more = f"; and {len(named) - 8} more, see -v" if len(named) > 8 else ""
         words.append(f"killed {report['killed_count']} ({'; '.join(named[:8])}{more})")
     return " · ".join(words) or report["exit"]["cause"]
 
 
-def stop_report(reports: Sequence[Json]) -> list[str]:
+def stop_report(reports: Sequence[Report]) -> list[str]:
+    """A row for each stopped run, and one for each process that survived."""
     rows = []
     for report in reports:
         rows.append([report["service"], ladder(report)])
@@ -195,27 +194,30 @@ def stop_report(reports: Sequence[Json]) -> list[str]:
     return table(rows)
 
 
-def failure(report: Json, most: int = 10) -> list[str]:
+def failure(report: Report, most: int = 10) -> list[str]:
+    """Why a run did not become ready, and at most `most` of its last lines of output."""
     cause = report["exit"]["cause"]
     if report["exit"]["kind"] == "finished":
         cause += ' before it was ready (if it is meant to, set type = "oneshot")'
     return [f"{report['service']}: {cause}", *quoted(report["output"][-most:])]
 
 
-def conclude(result: Json) -> int:
-    """Say what went wrong with an operation, and return its exit code."""
+def conclude(result: Result) -> int:
+    """Print what went wrong with an operation, if anything, and return its exit code."""
     if result["code"]:
         for report in result.get("failures", [])[:3]:
             click.echo("\n".join(failure(report)), err=True)
         for fault in [*result.get("faults", []), result["message"]]:
             complain(fault)
-    return int(result["code"])
+    return result["code"]
 
 
 def quoted(lines: Iterable[str]) -> list[str]:
+    """Lines of a service's output, marked as such and safe for a terminal."""
     return [f"  | {text.printable(line)}" for line in lines]
 
 
-def event(one: Json, width: int = 0) -> str:
+def event(one: "Event", width: int = 0) -> str:
+    """One line of the history, with the service's name padded to `width`."""
     service = (one["service"] or "-").ljust(width)
     return text.printable(f"{clock(one['time'])}  {service}  {one['message']}")

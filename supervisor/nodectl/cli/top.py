@@ -12,13 +12,17 @@ import click
 
 from nodectl.cli import options, render
 from nodectl.cli.options import node_options
-from nodectl.client import Client, NodectlError, Process, Status
 from nodectl.core import text
+from nodectl.lifecycle import describe
+from nodectl.lifecycle.answers import Process, Status
+from nodectl.lifecycle.connection import Connection
+from nodectl.lifecycle.errors import NodectlError
 from nodectl.store import history
 
 _EVENTS = 6
 _NARROW = 70
 _LOW = 12
+"""On a terminal with fewer rows, no events are shown."""
 
 
 @click.command()
@@ -37,14 +41,15 @@ def top(interval: float) -> None:
 
     if not (sys.stdout.isatty() and sys.stdin.isatty()):
         raise NodectlError("top needs a terminal (use `status`, `ps` and `events -f`)", 2)
-    client, folder = options.connect()
-    client.status()
+    folder = options.target().folder
+    daemon = Connection(folder)
+    daemon.status()
     console, reader = Console(), history.Reader(folder.events)
     latest: collections.deque[history.Event] = collections.deque(maxlen=_EVENTS)
     with _keys_one_by_one(), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             latest.extend(reader.read())
-            lines = _screen(client, list(latest), console.width, console.height)
+            lines = _screen(daemon, list(latest), console.width, console.height)
             shown = "\n".join(lines if render.wants_colour() else map(click.unstyle, lines))
             live.update(Text.from_ansi(shown, no_wrap=True, overflow="ellipsis"), refresh=True)
             pressed = select.select([0], [], [], interval)[0]
@@ -54,21 +59,23 @@ def top(interval: float) -> None:
 
 @contextlib.contextmanager
 def _keys_one_by_one() -> Iterator[None]:
+    """Have the terminal pass on each key at once, and not wait for a whole line."""
     import termios
     import tty
 
     before = termios.tcgetattr(0)
     tty.setcbreak(0)
-    signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would leave the shell on our screen.
+    # Ignore Ctrl-Z, which would give the shell a terminal that is still on the alternate screen.
+    signal.signal(signal.SIGTSTP, signal.SIG_IGN)
     try:
         yield
     finally:
         termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def _screen(client: Client, events: list[history.Event], width: int, height: int) -> list[str]:
+def _screen(daemon: Connection, events: list[history.Event], width: int, height: int) -> list[str]:
     try:
-        processes, status = client.processes(), client.status()
+        processes, status = daemon.processes(own=False), daemon.status()
     except NodectlError as error:
         head, body = [str(error)], []
     else:
@@ -86,7 +93,7 @@ def _screen(client: Client, events: list[history.Event], width: int, height: int
 
 
 def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool) -> list[str]:
-    """Every service gets its row first. The trees share what room is left."""
+    """The table, in `room` lines. Each service gets a row, and their processes share the rest."""
     services = status["services"]
     if len(services) >= room:
         services = sorted(services, key=lambda service: service["ready"])[: max(room - 2, 0)]
@@ -116,7 +123,7 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
             else tree[: max(share[service["name"]] - 1, 0)]
         )
         for process, branch in zip(shown, render.tree(tree), strict=False):
-            command = branch + render.brief(process["command"])
+            command = branch + describe.command(process["command"])
             rows.append(
                 [f"  {process['role']}", "", str(process["pid"]), *_usage([process]), command]
             )

@@ -1,1 +1,1 @@
-"""From a config file and flags to specs, or to a list of every fault in them."""
+"""Turns a config file and flags into specs, or into a list of every fault in them."""

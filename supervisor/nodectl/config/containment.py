@@ -1,4 +1,4 @@
-"""Whether this machine can hold a node in the way that its config asks for."""
+"""Creates the node's cgroup, and checks that this machine can enforce the config's limits."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ _REMEDY = "run nodectl in a cgroup of its own, as systemd gives one with Delegat
 
 
 def establish(spec: NodeSpec, cgroup_name: str) -> tuple[str | None, str]:
-    """Make the node's cgroup if it is to have one. Return it, and why there is or is none."""
+    """Create the node's cgroup, if the config and the machine allow one.
+
+    Returns its path or None, and a note for `status`: the path again, or why there is none.
+    """
     cgroup, note = None, _KEEPER
     if spec.containment != "keeper":
         try:
@@ -33,6 +36,7 @@ def establish(spec: NodeSpec, cgroup_name: str) -> tuple[str | None, str]:
 
 
 def check_limits(specs: Iterable[ServiceSpec], cgroup: str | None, note: str) -> None:
+    """Raise `ConfigError` for each limit whose controller the node's cgroup lacks."""
     available = cgroups.controllers(cgroup) if cgroup else []
     faults = [
         f"{spec.group if spec.ray else f'services.{spec.group}'}.limits.{key}: needs the"
@@ -42,7 +46,7 @@ def check_limits(specs: Iterable[ServiceSpec], cgroup: str | None, note: str) ->
         if f"{controller}.max" in spec.cgroup_limits and controller not in available
     ]
     if faults:
-        raise ConfigError(list(dict.fromkeys(faults)))  # Replicas have the same ones.
+        raise ConfigError(list(dict.fromkeys(faults)))  # Each fault once, not once a replica.
 
 
 def _why_missing(controller: str, cgroup: str | None, note: str) -> str:

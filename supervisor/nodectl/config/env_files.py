@@ -1,4 +1,4 @@
-"""Files of NAME=VALUE lines, as shells, systemd and Docker Compose have them."""
+"""Reads env files: NAME=VALUE lines, as shells, systemd and Docker Compose use them."""
 
 import functools
 import io
@@ -16,7 +16,7 @@ class _Line(NamedTuple):
 
 
 def load(path: str, scope: Scope) -> list[str]:
-    """Define the file's variables, and return its faults."""
+    """Define the file's variables in `scope`, and return the file's faults."""
     try:
         lines = _parse(table.read_text(path))
     except ValueError as error:
@@ -37,14 +37,14 @@ def load(path: str, scope: Scope) -> list[str]:
 def _expanded(value: str, quote: str, scope: Scope) -> str:
     if quote == "'":
         return variables.fitting(value)
-    # As in a shell, but "$$" stays: passwords hold it more often than escapes do.
+    # Expand as a shell does, but keep "$$": it is more often part of a password than an escape.
     template = value.replace("$$", "$$$$")
     return scope.expand(template) if quote == '"' else scope.word(template)
 
 
 @functools.lru_cache(maxsize=8)  # Each replica reads the same files.
 def _parse(content: str) -> list[_Line]:
-    from dotenv.parser import parse_stream  # Most configs have no env file.
+    from dotenv.parser import parse_stream  # Imported late: most configs have no env file.
 
     lines = []
     for binding in parse_stream(io.StringIO(content)):

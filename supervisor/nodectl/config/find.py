@@ -1,4 +1,4 @@
-"""Which config file a command means."""
+"""Finds the config file."""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ FILE_NAME = "nodectl.toml"
 
 
 def config_path(given: str | None, env: Mapping[str, str]) -> str | None:
+    """The full path of `given`, or else of the first config in the standard folders, or None."""
     if given:
         return os.path.abspath(os.path.expanduser(given))
     user = env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")

@@ -1,4 +1,4 @@
-"""The words of `ray start`, taken apart only as far as merging them needs."""
+"""Splits and merges the arguments of `ray start`, without knowing what each flag means."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,7 @@ Flag = tuple[str, ...]
 
 
 def split(words: Iterable[str]) -> list[Flag]:
+    """Group the words, so that each flag has the values that follow it."""
     flags: list[Flag] = []
     for word in words:
         if flags and not (word.startswith("--") or word == "-v"):
@@ -29,8 +30,10 @@ def value(words: Sequence[str], wanted: str) -> str | None:
 
 
 def without(words: Sequence[str], *names: str) -> tuple[str, ...]:
+    """The words, less the named flags and their values."""
     return tuple(word for flag in split(words) if name(flag) not in names for word in flag)
 
 
 def merge(base: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
+    """The words of both. A flag in `overrides` replaces the one of its name in `base`."""
     return *without(base, *map(name, split(overrides))), *overrides

@@ -1,4 +1,4 @@
-"""What a service may use: the tables `limits` and `log`."""
+"""Reads the tables `limits` and `log`."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ _NO_LIMIT = ("max", "unlimited", "infinity")
 
 
 def read_limits(source: Table, scope: Scope) -> tuple[dict[str, int | None], dict[str, str]]:
-    """By rlimit name, and by cgroup file."""
+    """Return the rlimits by name (None for "max"), and the cgroup limits by file name."""
 
     def read(key: str, parse: Callable[[object], int]) -> int | None:
         def or_max(value: object) -> int | None:
@@ -51,6 +51,7 @@ def _cpu_quota(value: object) -> int:
 
 
 def read_log(source: Table, scope: Scope, default: LogCap) -> LogCap:
+    """Read the log caps. If only one is set, the other is adjusted to fit it."""
     total = source.get("total", scope.expanded(units.size))
     size = source.get("size", scope.expanded(units.size))
     if total is None:

@@ -1,4 +1,4 @@
-"""A whole node's config."""
+"""Reads a node's whole config, and checks that its services fit together."""
 
 import os
 import re
@@ -23,7 +23,7 @@ COMMAND = "command"
 
 
 def load(invocation: Invocation) -> NodeSpec:
-    """Raises `ConfigError` with every fault."""
+    """Read the config file and apply the flags. Raises one `ConfigError` with every fault."""
     faults: list[str] = []
     try:
         root = Table(_parse(invocation.config), invocation.config or "", "", faults)
@@ -38,7 +38,8 @@ def load(invocation: Invocation) -> NodeSpec:
 def _parse(path: str | None) -> dict[str, Any]:
     try:
         content = table.read_text(path) if path else ""
-        if _ENDLESS_KEY.search(content):  # tomllib takes quadratic time and memory over one.
+        # tomllib takes quadratic time and memory for a key with hundreds of dots.
+        if _ENDLESS_KEY.search(content):
             raise RecursionError
         return tomllib.loads(content, parse_float=table.Decimal)
     except tomllib.TOMLDecodeError as error:
@@ -48,7 +49,7 @@ def _parse(path: str | None) -> dict[str, Any]:
 
 
 def _hint(content: str, error: tomllib.TOMLDecodeError) -> str:
-    """For the mistakes that cannot be seen, or that other formats allow."""
+    """A hint for a TOML error that is hard to see, such as curly or missing quotes, or nothing."""
     place = re.search(r"at line (\d+)", str(error))
     line = content.split("\n")[int(place[1]) - 1 if place else -1]
     for what, characters in _LOOKALIKES.items():
@@ -60,6 +61,7 @@ def _hint(content: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def read(root: Table, invocation: Invocation) -> NodeSpec:
+    """Build the spec from parsed TOML. Faults are collected in `root`, and not raised."""
     node = root.table("node")
     scope = _scope(invocation)
     log = limits.read_log(node.table("log"), scope, LogCap())
@@ -160,8 +162,8 @@ def _check_together(
                 )
             elif earlier in last:
                 source.fault("after", f'"{earlier}" is an essential oneshot, so it ends the node')
-        # What an earlier service may yet create, or the node can do without, is left to its launch.
-        # So are hooks, such as "ready.exec", of which `check` only warns.
+        # A missing program or folder is a fault only for a required service with no `after`: an
+        # earlier service could still create it. Of hooks, such as "ready.exec", `check` only warns.
         certain = spec.command and spec.required and not spec.after
         if certain and (fault := services.missing(spec, invocation.env)) and "." not in fault[0]:
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
@@ -172,6 +174,7 @@ def _check_together(
 
 
 def _command(root: Table, others: list[ServiceSpec], invocation: Invocation) -> ServiceSpec:
+    """The service for the COMMAND of `run`, which starts after every required service."""
     spec = ServiceSpec(
         name=COMMAND,
         group=COMMAND,

@@ -1,4 +1,4 @@
-"""The tables `ready` and `live`."""
+"""Reads the tables `ready` and `live`."""
 
 import urllib.parse
 from collections.abc import Callable
@@ -18,6 +18,7 @@ _TIMINGS = {
 
 
 def read_probe(service: Table, key: str, scope: Scope, hook: Words) -> Probe | None:
+    """Read the probe in the table `key`, if there is one. `hook` parses an `exec` command."""
     source = service.table(key)
     parsers: dict[ProbeKind, Words] = {
         "http": scope.expanded(_url),
@@ -35,6 +36,7 @@ def read_probe(service: Table, key: str, scope: Scope, hook: Words) -> Probe | N
 
 
 def read_timing(source: Table, scope: Scope, default: Timing) -> Timing:
+    """Read `interval`, `timeout` and `failures`."""
     return Timing(
         interval=source.get("interval", scope.expanded(table.positive), default.interval),
         timeout=source.get("timeout", scope.expanded(table.positive), default.timeout),

@@ -1,4 +1,4 @@
-"""The `[ray]` table, overridden by the words of `ray start` on the command line."""
+"""Reads the `[ray]` table, and overrides it with the `ray start` flags on the command line."""
 
 import json
 import math
@@ -26,6 +26,7 @@ _NOT_INSTALLED = (
 
 
 def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -> ServiceSpec:
+    """Build the spec of the service `ray`. `log` holds the node's default log caps."""
     spec = services.read_shared(source, NAME, NAME, scope, log)
     typed = invocation.ray_words
     words = _configured_words(source, scope, overridden=_has_role(typed))
@@ -35,7 +36,7 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     words = flags.without(words, "--block")
     default = RaySpec(())
     if (address := _head_to_join(source, words)) and address != flags.value(words, "--address"):
-        words = flags.merge(words, [f"--address={address}"])  # Ray takes none without a port.
+        words = flags.merge(words, [f"--address={address}"])  # Ray needs the port spelt out.
     ray = RaySpec(
         args=words,
         address=address,
@@ -52,7 +53,7 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     return replace(
         spec,
         command=executable,
-        # Typed words may hold relative paths, which mean what they would to `ray start`.
+        # A relative path in a typed flag counts from where it was typed, as with `ray start`.
         directory=invocation.cwd if typed and "directory" not in source.data else spec.directory,
         type="forking",
         ray=ray,
@@ -71,7 +72,7 @@ def _configured_words(source: Table, scope: Scope, overridden: bool) -> tuple[st
     words = []
     if source.get("head", scope.expanded(table.boolean)):
         words.append("--head")
-    # An address that is overridden may name a variable that is not set.
+    # An address that a flag overrides is not expanded, so its variables need not be set.
     if address := source.get("address", table.string if overridden else scope.expanded(_address)):
         words.append(f"--address={address}")
     if resources := source.get("resources", lambda value: _resources(value, scope)):

@@ -1,4 +1,4 @@
-"""One `[services.NAME]` table, and the keys that `[ray]` shares with it."""
+"""Reads one `[services.NAME]` table, and the keys that `[ray]` shares with it."""
 
 import os
 import pwd
@@ -24,12 +24,13 @@ from nodectl.core.spec import (
 
 
 def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap) -> ServiceSpec:
+    """Build the spec of the instance `name` of the service `group`."""
     spec = read_shared(source, name, group, scope, log)
     shell = source.get("shell", scope.expanded(table.boolean), False)
     command = _script if shell else scope.command
 
     def hook(value: object) -> tuple[str, ...]:
-        """A string is read as the service's command is. A list needs no shell."""
+        """Parse a drain or probe command. With `shell = true`, a string is a script."""
         return scope.command(value) if isinstance(value, list) else command(value)
 
     if "command" not in source.data:
@@ -51,6 +52,7 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
 
 
 def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap) -> ServiceSpec:
+    """Read the keys that services and Ray share, into a spec that has no command yet."""
     user = source.get("user", scope.expanded(_account))
     if user:
         home = pwd.getpwuid(user.uid).pw_dir
@@ -82,7 +84,7 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
 
 
 def missing(spec: ServiceSpec, env: Mapping[str, str]) -> tuple[str, str] | None:
-    """The key and the fault, if the service or one of its hooks could not be run as yet."""
+    """The key and the fault for the service's first missing folder or program, or None."""
     if not os.path.isdir(spec.directory):
         return "directory", f"there is no folder {spec.directory}"
     hooks = {"ready.exec": spec.ready, "live.exec": spec.live}
@@ -123,7 +125,7 @@ def _read_environment(source: Table, scope: Scope) -> None:
 
 
 def _flattened(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads `A.B = 1` as a table, but here it is a name with a dot."""
+    """Flatten nested tables: TOML reads `A.B = 1` as one, but it means the variable `A.B`."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
         nested = isinstance(value, dict)
@@ -152,7 +154,8 @@ def _account(value: object) -> Account:
 
 
 def _umask(value: object) -> int:
-    if not isinstance(value, str):  # 0o22 and 18 look the same by now, and 22 is neither.
+    # Numbers are refused: after parsing, 0o22 cannot be told from 18, and 22 would mean 0o26.
+    if not isinstance(value, str):
         raise ValueError('write it in quotes, as in "022"')
     digits = value.strip().removeprefix("0o")
     if not digits or digits.strip("01234567") or int(digits, 8) > 0o777:
@@ -175,6 +178,7 @@ def _backoff(source: Table, scope: Scope) -> Backoff:
 
 
 def read_stop_times(source: Table, scope: Scope) -> Stop:
+    """Read `timeout` and `drain_timeout`, the keys of `stop` that Ray takes too."""
     default, duration = Stop(), scope.expanded(units.duration)
     return Stop(
         timeout=source.get("timeout", duration, default.timeout),

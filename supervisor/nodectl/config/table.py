@@ -1,4 +1,8 @@
-"""Reads TOML tables key by key, and collects faults where a schema library stops at the first."""
+"""Reads TOML tables key by key, and collects every fault.
+
+A schema library would stop at the first. The parsers at the end of this file take a TOML value,
+and raise ValueError with a message for the user.
+"""
 
 import codecs
 import os
@@ -16,18 +20,20 @@ _MOST_HINTS = 100
 
 
 class ConfigError(Exception):
+    """The faults of a config, one a line."""
+
     def __init__(self, faults: Iterable[str]) -> None:
         self.faults = [text.printable(_abridged(fault)) for fault in dict.fromkeys(faults)]
         super().__init__("\n".join(self.faults))
 
 
 def _abridged(fault: str) -> str:
-    """Keeps the place, which comes first, and the remedy, which comes last."""
+    """Cut the middle out of a long fault. Its start says where it is, and its end how to fix it."""
     return fault if len(fault) <= 1000 else f"{fault[:700]}…{fault[-200:]}"
 
 
 class Decimal(float):
-    """A TOML float that remembers its spelling, since as a variable 3.10 is not 3.1."""
+    """A TOML float that keeps its spelling, so that `VERSION = 3.10` does not become "3.1"."""
 
     def __init__(self, written: str) -> None:
         self._written = written.replace("_", "")
@@ -37,7 +43,7 @@ class Decimal(float):
 
 
 def read_text(path: str) -> str:
-    """A file's text, however an editor saved it. Faults are ValueErrors."""
+    """Read a UTF-8 or UTF-16 file with any line ends. Raises ValueError if that fails."""
     try:
         # Without O_NONBLOCK, opening a FIFO would hang.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
@@ -58,6 +64,8 @@ def read_text(path: str) -> str:
 
 
 class Table:
+    """A TOML table. It notes which keys are read, and adds faults to the whole file's list."""
+
     def __init__(self, data: dict[str, Any], file: str, path: str, faults: list[str]) -> None:
         self.data = data
         self._file = file
@@ -67,24 +75,26 @@ class Table:
         self._tables: dict[str, Table] = {}
 
     def fault(self, key: str, message: str) -> None:
+        """Record a fault of a key, or with "" of the table itself."""
         where = ".".join(filter(None, [self._path, key]))
         self._faults.append(": ".join(filter(None, [self._file, where, message])))
 
     def fault_outside(self, message: str) -> None:
-        """For what was typed, or set in the environment."""
+        """Record a fault of a flag or an environment variable, without naming the file."""
         self._faults.append(message)
 
     def refuse(self, message: str) -> NoReturn:
-        """For a fault after which reading on would take too long."""
+        """Record a fault and raise at once, where reading on would take too long."""
         self.fault("", message)
         raise ConfigError(self._faults)
 
     @property
     def fault_count(self) -> int:
-        """In the whole file so far."""
+        """The number of faults in the whole file so far."""
         return len(self._faults)
 
     def hint(self, word: str, choices: Iterable[str]) -> str:
+        """A "did you mean" for a misspelt word, or nothing."""
         # The search is slow, and nobody reads the hints of a thousand faults.
         return text.suggest(word, choices) if self.fault_count < _MOST_HINTS else ""
 
@@ -93,7 +103,7 @@ class Table:
     @overload
     def get(self, key: str, parse: Callable[[Any], T], default: D) -> T | D: ...
     def get(self, key: str, parse: Callable[[Any], object], default: object = None) -> object:
-        """The parsed value. If it is missing or at fault, the default."""
+        """The parsed value, or `default` if the key is missing or `parse` finds a fault."""
         self._asked.add(key)
         if key not in self.data:
             return default
@@ -104,13 +114,14 @@ class Table:
             return default
 
     def table(self, key: str) -> "Table":
+        """The table under `key`. It is empty if the key is missing."""
         if key not in self._tables:
             path = f"{self._path}.{key}" if self._path else key
             self._tables[key] = Table(self.get(key, mapping, {}), self._file, path, self._faults)
         return self._tables[key]
 
     def close(self) -> None:
-        """Complain of every key, here and below, that nobody asked for."""
+        """Record a fault for each key that was never read, here and in nested tables."""
         for key in [key for key in self.data if key not in self._asked]:
             hint = self.hint(key, self._asked) or f" (known: {', '.join(sorted(self._asked))})"
             self.fault("", f'unknown key "{key}"{hint}')
@@ -118,7 +129,7 @@ class Table:
             table.close()
 
     def keys(self) -> set[str]:
-        """The paths of all keys asked for, here and below."""
+        """The dotted paths of all keys that were read, here and in nested tables."""
         below = {key for table in self._tables.values() for key in table.keys()}  # noqa: SIM118
         return {f"{self._path}.{key}".lstrip(".") for key in self._asked} | below
 
@@ -154,17 +165,20 @@ def string(value: object) -> str:
 
 
 def scalar(value: object) -> str:
-    """Text, or a number or boolean as it was written."""
+    """Parse text, a number or a boolean, and return it as it was written."""
     if isinstance(value, bool):
         return str(value).lower()
     return repr(value) if isinstance(value, int | float) else string(value)
 
 
 def strings(value: object) -> list[str]:
+    """Parse a list, or one string as a list of one."""
     return [scalar(item) for item in value] if isinstance(value, list) else [string(value)]
 
 
 def whole(least: int) -> Callable[[object], int]:
+    """Return a parser of whole numbers from `least` up."""
+
     def parse(value: object) -> int:
         digits = str(float(value) if isinstance(value, float) else value).strip().removesuffix(".0")
         if not (digits.isascii() and digits.isdigit() and least <= int(digits) < 1 << 63):
@@ -175,12 +189,15 @@ def whole(least: int) -> Callable[[object], int]:
 
 
 def positive(value: object) -> float:
+    """Parse a duration that is longer than 0, into seconds."""
     if (seconds := units.duration(value)) <= 0:
         raise ValueError("must be longer than 0")
     return seconds
 
 
 def choice(choices: Collection[str]) -> Callable[[object], Any]:
+    """Return a parser of one of these words. It ignores case, and takes "_" for "-"."""
+
     def parse(value: object) -> str:
         word = scalar(value).strip().lower().replace("_", "-")
         if word not in choices:

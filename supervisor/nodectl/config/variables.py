@@ -1,4 +1,4 @@
-"""`${NAME}`, `${NAME:-default}`, `$$` and `~`, in values, paths and commands."""
+"""Expands `${NAME}`, `${NAME:-default}`, `$$` and `~`, in values, paths and commands."""
 
 import os
 import re
@@ -16,21 +16,23 @@ _PASTED_SPACE = re.compile("[\xa0\u2007\u202f]")
 _LONGEST_VALUE = 1 << 17  # The kernel's limit for one argument or variable.
 _MOST_SUBSTITUTED = 1 << 21
 STAND_IN = "1"
-"""For a variable that is at fault, so that its uses are not reported as well."""
+"""The value of a variable that has a fault, so that its uses are not reported as well."""
 
 
 def is_name(name: str) -> bool:
+    """Whether an environment variable can have this name."""
     return bool(name) and "=" not in name and "\0" not in name
 
 
 def fitting(value: str) -> str:
+    """Return the value, or raise ValueError if it is too long for an argument or a variable."""
     if len(value.encode(errors="replace")) >= _LONGEST_VALUE:
         raise ValueError("is longer than the 128 KiB that Linux allows")
     return value
 
 
 class Scope:
-    """The variables and the folder against which a table's values are read."""
+    """The variables that a table's values can use, and the folder that its paths count from."""
 
     def __init__(self, variables: Mapping[str, str], folder: str) -> None:
         self._inherited = variables
@@ -41,10 +43,11 @@ class Scope:
         self._room = _MOST_SUBSTITUTED
 
     def declare(self, templates: Mapping[str, str]) -> None:
-        """Announce variables, so that they may refer to each other in any order."""
+        """Add variables that are expanded at first use, so they can refer to each other."""
         self._pending.update(templates)
 
     def lookup(self, name: str) -> str | None:
+        """The value of a variable, or None if it is not set."""
         if name in self._pending:
             # Taken out first, so that PATH = "bin:${PATH}" finds the earlier value.
             template = self._pending.pop(name)
@@ -56,6 +59,7 @@ class Scope:
         return self.defined.get(name, self._inherited.get(name))
 
     def expand(self, template: str) -> str:
+        """Substitute the variables in a text."""
         return fitting(_REFERENCE.sub(self._substitute, template))
 
     def _substitute(self, reference: re.Match[str]) -> str:
@@ -66,7 +70,8 @@ class Scope:
             raise ValueError(f"{reference[0]} is neither ${{NAME}} nor ${{NAME:-default}}")
         name, default = body.groups()
         value = self.lookup(name)
-        self._room -= len(value or "")  # Or a few lines that each double the last fill the memory.
+        # Without a cap, a few variables that each double the one before would fill the memory.
+        self._room -= len(value or "")
         if self._room < 0:
             raise ValueError("the variables of this table expand to more than 2 MiB")
         if default is not None:
@@ -78,21 +83,24 @@ class Scope:
         return value
 
     def expanded(self, parse: Callable[[Any], T]) -> Callable[[Any], T]:
+        """Return a parser that substitutes variables before it calls `parse`."""
         return lambda value: parse(
             self.expand(table.string(value)) if isinstance(value, str) else value
         )
 
     def word(self, template: str) -> str:
+        """Substitute the variables in a text, and a leading `~`."""
         if template == "~" or template.startswith("~/"):
             return (self.lookup("HOME") or os.path.expanduser("~")) + self.expand(template[1:])
         return self.expand(template)
 
     def path(self, value: object) -> str:
+        """Parse a path, and make it absolute."""
         expanded = os.path.expanduser(self.word(table.string(value)))
         return os.path.normpath(os.path.join(self.folder, expanded))
 
     def words(self, value: object) -> tuple[str, ...]:
-        """A list, or a string split as a shell would. What is substituted stays one word."""
+        """Parse a list, or split a string as a shell would. A variable's value is never split."""
         if not isinstance(value, str):
             return tuple(map(self.word, table.strings(value)))
         if _PASTED_SPACE.search(_unquoted(value)):
@@ -106,21 +114,24 @@ class Scope:
         return tuple(self.word(re.sub("\0", lambda _: hidden.pop(), word)) for word in words)
 
     def command(self, value: object) -> tuple[str, ...]:
+        """Parse a command that is run without a shell."""
         words = self.words(value)
         if not words or not words[0]:
             raise ValueError("is empty")
         if isinstance(value, str) and (found := _shell_syntax(value)):
             raise ValueError(f'"{found}" needs a shell (set shell = true, or write a list)')
-        # Joined and not resolved: a virtual environment's python is a link that must stay one.
+        # Links are not resolved: a virtual environment's python works only through its link.
         program = os.path.join(self.folder, words[0].removeprefix("./"))
         return (program if "/" in words[0] else words[0], *words[1:])
 
 
 def _unquoted(command: str) -> str:
+    """The command with "_" in place of all that is quoted or escaped."""
     return re.sub(r"""'[^']*+'?|"(?:\\.|[^"\\])*+"?|\\.""", "_", command)
 
 
 def _shell_syntax(command: str) -> str | None:
+    """The first operator or leading assignment that only a shell would understand, or None."""
     operator = r"(?<!\S)(?:&&|\|\|?|&|<)(?!\S)|;(?!\S)|(?<!\S)[12&]?>>?(?!=)(?:&1)?"
     found = re.search(rf"{operator}|^\s*+[A-Za-z_]\w*+=", _unquoted(command))
     return found[0].strip() if found else None

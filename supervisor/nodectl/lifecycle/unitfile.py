@@ -1,4 +1,4 @@
-"""The one source of the systemd units. `make generated` writes those in `systemd/` from it."""
+"""The text of the systemd units. `make generated` writes the files in `systemd/` from it."""
 
 import os
 import re
@@ -66,7 +66,7 @@ def _render(command: str, name: str, config: str, state: str, path: str, user: b
 
 
 def _quoted(word: str, *, expands: bool = True) -> str:
-    """See "Command lines" in systemd.service(5)."""
+    """Quote a word for a unit file. See "Command lines" in systemd.service(5)."""
     word = word.replace("%", "%%").replace("$", "$$" if expands else "$")
     if re.fullmatch(r"[\w@%$+=:,./-]+", word):
         return word
@@ -75,8 +75,9 @@ def _quoted(word: str, *, expands: bool = True) -> str:
 
 
 def _program(python: str) -> list[str]:
+    """The words with which a unit runs the nodectl of this interpreter."""
     script = f"{os.path.dirname(python)}/nodectl"
-    # In any other folder, the script's own way of finding its interpreter may be broken.
+    # The script's #! line may not work if its path has spaces or other special characters.
     if re.fullmatch(r"[\w@+./-]+", script) and os.path.exists(script):
         return [script]
     # systemd refuses quotes and backslashes in a program's path, and expands no "$" there.
@@ -93,9 +94,14 @@ def _program(python: str) -> list[str]:
 def for_installation(
     python: str, config: str, folder: Folder, *, user: bool, per_host: bool = False
 ) -> str:
-    """With `per_host`, the state folder ends in the host's name: machines may share the unit."""
+    """The unit that runs the node in `folder` with this interpreter and config.
+
+    With `per_host`, the state directory ends in the host's name. That is written as %H, so that
+    machines which share a home can share the unit.
+    """
     state = os.path.dirname(folder.path)
-    if per_host and os.path.basename(state) != "(none)":  # For no name, %H has one of its own.
+    # On a host without a name, Python sees "(none)" but systemd gives %H a fallback name.
+    if per_host and os.path.basename(state) != "(none)":
         state = "%H".join(_quoted(f"{os.path.dirname(state)}/%H").rsplit("%%H", 1))
     else:
         state = _quoted(state)
@@ -105,12 +111,14 @@ def for_installation(
 
 
 class Paths(NamedTuple):
+    """The config and the state folder that a unit names."""
+
     config: str
     folder: str
 
 
 def paths_in(exec_start: str) -> Paths | None:
-    """Read back from `systemctl show`, if the command is as we write it."""
+    """The paths in an ExecStart from `systemctl show`, or None unless nodectl wrote that line."""
     found = re.search(
         r" run --name (\S+) --config (/.*) --state-dir (/.*?) ; ignore_errors=", exec_start
     )

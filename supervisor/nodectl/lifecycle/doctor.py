@@ -1,4 +1,4 @@
-"""The checks of `doctor`."""
+"""The checks of `nodectl doctor`. None of them changes anything."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,21 @@ import subprocess
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-import msgspec
 import psutil
 
-from nodectl.cli import options, render
-from nodectl.client import Client, NodectlError, Status
 from nodectl.config import flags
 from nodectl.core import text, units
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
-from nodectl.host import cgroups, procfs, records
-from nodectl.host.folder import Folder
+from nodectl.host import cgroups, procfs
+from nodectl.lifecycle import describe
+from nodectl.lifecycle import stored as state
+from nodectl.lifecycle.answers import Status
+from nodectl.lifecycle.connection import Connection
+from nodectl.lifecycle.errors import NodectlError
+from nodectl.lifecycle.target import Target, load_config
 from nodectl.ray import ports, processes
 from nodectl.ray.errors import CallError
 from nodectl.ray.settings import Settings
-from nodectl.store.state import State
 
 _FILES_FOR_RAY = 8192
 _LITTLE_DISK = 1 << 30
@@ -33,24 +34,28 @@ _STORE_SHARE = 0.3
 
 
 class Finding(NamedTuple):
+    """The outcome of one check, and how to fix it if it is not ok."""
+
     check: str
     level: Literal["ok", "warning", "failed"]
     found: str
     fix: str | None = None
 
 
-class Checkup:
-    """Of the running node if there is one, and else of the one that `start` would give."""
+class Doctor:
+    """Checks the running node, or if there is none, the node that `start` would launch."""
 
-    def __init__(self, client: Client, folder: Folder) -> None:
-        self._client = client
-        self._folder = folder
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._folder = target.folder
+        self._daemon = Connection(target.folder)
         self._status: Status | None = None
         self._env = dict(os.environ)
         self._nofile = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._spec = NodeSpec(())
 
     def findings(self) -> Iterator[Finding]:
+        """Run each check. The first loads the config, which the others use."""
         yield self._config()
         yield self._containment()
         yield _disk("state disk", self._folder.path, "free some, or choose another --state-dir")
@@ -68,24 +73,24 @@ class Checkup:
             yield _shared_memory(ray.ray)
             yield _disk("ray disk", temp, "run `nodectl prune`, or move it with --temp-dir")
             yield _socket_path(temp)
-        yield self._strangers()
+        yield self._other_ray()
 
     def _config(self) -> Finding:
-        with contextlib.suppress(NodectlError, records.UnreadableError, msgspec.ValidationError):
-            self._status = self._client.status()
-            state = msgspec.convert(records.read(self._folder.node), State)
-            self._env = state.launch.invocation.env
+        with contextlib.suppress(NodectlError):
+            self._status = self._daemon.status()
+        if self._status and (stored := state.read(self._folder)):
+            self._env = stored.launch.invocation.env
             self._nofile = next(
-                (s, h) for n, s, h in state.launch.limits if n == resource.RLIMIT_NOFILE
+                (s, h) for n, s, h in stored.launch.limits if n == resource.RLIMIT_NOFILE
             )
-            self._spec = NodeSpec(tuple(service.spec for service in state.node.services.values()))
+            self._spec = NodeSpec(tuple(service.spec for service in stored.node.services.values()))
             return Finding("config", "ok", f"that of the running node {self._folder.name}")
-        typed = options.invocation(self._folder.name)
+        invocation = self._target.invocation()
         try:
-            self._spec = options.load(typed)
+            self._spec = load_config(invocation)
         except NodectlError as error:
             return Finding("config", "failed", str(error), "mend that, then run doctor again")
-        return Finding("config", "ok", typed.config or "none, so a private Ray head")
+        return Finding("config", "ok", invocation.config or "none, so a private Ray head")
 
     def _containment(self) -> Finding:
         if self._status:
@@ -110,7 +115,7 @@ class Checkup:
     def _ports(self, ray: RaySpec | None) -> Finding:
         if self._status:
             return Finding(
-                "ports", "ok", f"held by the running node: {render.endpoints(self._status)}"
+                "ports", "ok", f"held by the running node: {describe.endpoints(self._status)}"
             )
         wanted = {
             f"node.{key}": units.address(getattr(self._spec, key))[1] for key in ("http", "grpc")
@@ -134,12 +139,14 @@ class Checkup:
         found = f"{limit}, which a busy raylet can exhaust"
         return Finding("file limit", "warning", found, 'set limits = { nofile = "max" } in [ray]')
 
-    def _strangers(self) -> Finding:
+    def _other_ray(self) -> Finding:
         table = procfs.scan()
         children = procfs.by_parent(table)
-        ours = {p.pid for p in self._client_processes(children)}
+        ours = {p.pid for p in self._own_processes(children)}
         found = [
-            render.process({"pid": process.pid, "command": text.command_line(procfs.argv(process))})
+            describe.process(
+                {"pid": process.pid, "command": text.command_line(procfs.argv(process))}
+            )
             for process in table
             if process.alive and process.pid not in ours and processes.looks_like_ray(process)
         ]
@@ -149,10 +156,10 @@ class Checkup:
         fix = "nodectl leaves them alone; if they are leftovers, end them by PID"
         return Finding("other ray", "warning", "\n".join(found[:10] + more), fix)
 
-    def _client_processes(self, children: dict[int, list[procfs.Process]]) -> list[procfs.Process]:
+    def _own_processes(self, children: dict[int, list[procfs.Process]]) -> list[procfs.Process]:
         if not self._status:
             return []
-        keepers = [p["pid"] for p in self._client.processes(own=True) if p["role"] == "keeper"]
+        keepers = [p["pid"] for p in self._daemon.processes(own=True) if p["role"] == "keeper"]
         return [process for keeper in keepers for process in procfs.below(keeper, children)]
 
 

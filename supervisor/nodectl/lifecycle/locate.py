@@ -1,4 +1,4 @@
-"""Which state folder a name means."""
+"""Finds the state folder of a node by its name."""
 
 import os
 import socket
@@ -6,18 +6,28 @@ import socket
 from nodectl.core import units
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
+from nodectl.lifecycle.errors import NodectlError
 
 SYSTEM_STATE = "/var/lib/nodectl"
 
 
 def user_state() -> str:
+    """The folder in which this user's nodes keep their state by default."""
     base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return f"{base}/nodectl/{socket.gethostname()}"  # A home may be shared by many machines.
 
 
 def locate(name: str | None, state_dir: str | os.PathLike[str] | None) -> Folder:
-    """Raises ValueError for a name that is not one."""
-    name = units.name(name if name is not None else os.environ.get("NODECTL_NAME") or "default")
+    """The node's folder. An argument that is None comes from the environment or the defaults.
+
+    A user gets the system's node if that one is running and their own is not.
+    """
+    if name is None:
+        name = os.environ.get("NODECTL_NAME") or "default"
+    try:
+        name = units.name(name)
+    except ValueError as error:
+        raise NodectlError(str(error), 2) from None
     if given := state_dir or os.environ.get("NODECTL_STATE_DIR"):
         return Folder(f"{os.path.abspath(os.path.expanduser(given))}/{name}")
     system, own = Folder(f"{SYSTEM_STATE}/{name}"), Folder(f"{user_state()}/{name}")
@@ -31,7 +41,7 @@ def locate(name: str | None, state_dir: str | os.PathLike[str] | None) -> Folder
 def _is_running(folder: Folder) -> bool:
     try:
         return folder.is_locked()
-    except PermissionError:  # We may not enter it, and must not call it stopped on that account.
+    except PermissionError:  # The lock cannot be read, so look for the folder's launcher.
         return any(
             procfs.argv(process)[-1] == folder.path
             for process in procfs.scan()

@@ -9,7 +9,7 @@ import h11
 
 
 class InterruptedExchangeError(Exception):
-    """The daemon died or fell silent before its answer was whole."""
+    """The daemon died or timed out before its answer was complete."""
 
 
 def exchange(connection: socket.socket, path: str, body: object) -> Iterator[tuple[int, Any]]:

@@ -1,0 +1,99 @@
+"""`logs`: what services wrote, read from the state folder."""
+
+import heapq
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from nodectl.cli import options, render
+from nodectl.cli.options import history_options, node_options, services_argument
+from nodectl.core import text
+from nodectl.lifecycle import names, past
+from nodectl.store import history
+from nodectl.store import logs as stored_logs
+from nodectl.store.logs import Lines, Log
+
+_POLL = 0.1
+
+
+@click.command()
+@services_argument
+@history_options
+@click.option("-t", "--timestamps", is_flag=True, help="Put the time before each line.")
+@node_options
+def logs(
+    services: tuple[str, ...],
+    follow: bool,
+    lines: int | None,
+    since: float | None,
+    timestamps: bool,
+) -> None:
+    """Show what services wrote. For one service, these are its bytes as they came.
+
+    \b
+    Example:
+      nodectl logs api -f -n 20
+      nodectl logs --since 10m -t
+    """
+    folder = past.existing(options.target().folder)
+    known = past.known_services(folder)
+    if not set(services) <= names.with_groups(known):
+        # A service that never wrote anything has no log, but the history knows it.
+        known = past.known_services(folder, history.read(folder.events))
+    chosen = names.choose(services, known)
+    labelled = len(chosen) != 1 or not services
+    streams = {name: _Stream(Log(folder.logs, name), labelled, timestamps) for name in chosen}
+    for stream in streams.values():
+        stream.seek(lines, since)
+    wrote_at = time.monotonic()
+    while True:
+        pieces = [stream.pieces() for stream in streams.values()]
+        for _, data in heapq.merge(*pieces, key=lambda piece: piece[0]):
+            sys.stdout.buffer.write(data)
+            wrote_at = time.monotonic()
+        if not follow or time.monotonic() > wrote_at + Lines.PATIENCE:
+            sys.stdout.buffer.write(b"".join(stream.rest() for stream in streams.values()))
+        if not follow:
+            return
+        sys.stdout.buffer.flush()
+        time.sleep(_POLL)
+        for name in set(stored_logs.names(folder.logs)) - set(streams):
+            if not services or name.partition(".")[0] in services:
+                streams[name] = _Stream(Log(folder.logs, name), True, timestamps)
+
+
+class _Stream:
+    """One service's log, how far it has been printed, and the prefix for its lines."""
+
+    def __init__(self, log: Log, labelled: bool, timestamps: bool) -> None:
+        self._log = log
+        self._label = f"{log.name} | " if labelled else ""
+        self._timestamps = timestamps
+        self._lines = Lines()
+        self._offset = 0
+        self._begun = False
+
+    def seek(self, lines: int | None, since: float | None) -> None:
+        self._offset = max(
+            0 if lines is None else self._log.start_of_last(lines),
+            0 if since is None else self._log.start_of_time(since),
+        )
+
+    def pieces(self) -> Iterator[tuple[float, bytes]]:
+        """Yield the output since the last call, each piece with the time when it was written."""
+        for written, offset, data in self._log.pieces(self._offset, self._log.end()):
+            if self._begun and offset > self._offset:
+                lost = text.size(offset - self._offset)
+                render.complain(
+                    f"{lost} of {self._log.name} were rotated away before they were read"
+                )
+            self._offset, self._begun = offset + len(data), True
+            stamp = f"{render.clock(written)} " if self._timestamps else ""
+            prefix = (stamp + self._label).encode()
+            yield written, self._lines.feed(data, prefix) if prefix else data
+
+    def rest(self) -> bytes:
+        """Return the unfinished last line that `pieces` has held back."""
+        return self._lines.flush()

@@ -1,0 +1,37 @@
+"""`prune`: remove old Ray session folders."""
+
+import click
+
+from nodectl.cli import options, render
+from nodectl.cli.options import json_option, node_options
+from nodectl.core import text
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Only show what would be removed.")
+@json_option
+@node_options
+def prune(dry_run: bool, as_json: bool) -> None:
+    """Remove old Ray session folders. Only those that this node recorded and no process uses.
+
+    \b
+    Example:
+      nodectl prune --dry-run
+    """
+    from nodectl.ray import leftovers
+
+    told = leftovers.prune(options.target().folder, dry_run=dry_run)
+    if as_json:
+        render.say_json(told)
+        return
+    gone = "would remove" if dry_run else "removed"
+    rows = [
+        [
+            "kept" if one["why"] else gone,
+            text.size(one["bytes"]),
+            one["path"] or "",
+            one["why"] or "",
+        ]
+        for one in told
+    ]
+    render.say(*(render.table(rows, right=[1]) or ["nothing to prune"]))

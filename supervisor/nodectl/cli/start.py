@@ -1,0 +1,140 @@
+"""`start` and `run`: bring a node up, in the background or in the foreground."""
+
+from typing import NoReturn
+
+import click
+
+from nodectl.cli import options, progress, render
+from nodectl.cli.options import json_option, node_options, wait_options
+from nodectl.lifecycle.answers import Report, Status
+from nodectl.lifecycle.start import Starter, StartOptions
+from nodectl.lifecycle.target import Flags
+
+
+class _Launching(click.Command):
+    """A command that passes unknown options on to Ray, and sets the COMMAND after `--` aside."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            cut = args.index("--")
+            args, ctx.meta["nodectl.command"] = args[:cut], tuple(args[cut + 1 :])
+        return super().parse_args(ctx, args)
+
+
+_launch_options = options.together(
+    click.argument(
+        "words",
+        nargs=-1,
+        type=click.UNPROCESSED,
+        metavar="[SERVICE... | RAY_FLAGS...]",
+        shell_complete=options.complete_services,
+    ),
+    click.option("--http", metavar="HOST:PORT", help="Where to serve health and metrics."),
+    click.option("--grpc", metavar="HOST:PORT", help="Where to serve gRPC health."),
+    wait_options,
+    node_options,
+)
+
+
+def _sort_words(words: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the names of services and the words for `ray start`. One of the two is empty."""
+    if not any(word.startswith("-") for word in words):
+        return words, ()
+    if not words[0].startswith("-"):
+        flag = next(word for word in words if word.startswith("-")).partition("=")[0]
+        raise click.UsageError(
+            f"{flag} is not an option of nodectl, and flags for Ray cannot go with a SERVICE."
+        )
+    return (), words
+
+
+@click.command(cls=_Launching)
+@_launch_options
+@json_option
+def start(
+    words: tuple[str, ...],
+    http: str | None,
+    grpc: str | None,
+    timeout: float,
+    no_wait: bool,
+    as_json: bool,
+) -> int:
+    """Start the node in the background, or services in it.
+
+    Returns when they are ready, and is safe to repeat. With no config and no flags, it starts a
+    private Ray head on loopback. Flags that nodectl does not own go to `ray start`.
+
+    \b
+    Example:
+      nodectl start
+      nodectl start --head --port=6379 --num-cpus=8
+      nodectl start --address=10.0.0.1:6379
+      nodectl start api
+    """
+    if "nodectl.command" in click.get_current_context().meta:
+        raise click.UsageError("A COMMAND after -- needs `nodectl run`.")
+    if "--block" in words:
+        _run(words, http, grpc, timeout, no_wait)
+    services, ray_words = _sort_words(words)
+    target = options.target()
+    asked = StartOptions(services, Flags(ray_words, (), http, grpc), timeout, not no_wait)
+    starter = Starter(target, asked, render.complain, _show_sweep)
+    with starter.in_background():
+        with progress.shown(target.folder, "start") as daemon:
+            result, status = starter.await_ready(daemon)
+        if as_json:
+            render.say_json({**status, **result} if status else result)
+        elif status and not no_wait:
+            render.say(*render.status(status))
+            if starter.launched and status["ray"]:
+                render.say(_how_to_use(status))
+        elif status:
+            render.say(f"{target.folder.name} is {'ready' if status['ready'] else 'starting'}")
+        return render.conclude(result)
+
+
+def _show_sweep(reports: list[Report]) -> None:
+    for line in render.stop_report(reports):
+        render.complain(line)
+
+
+def _how_to_use(status: Status) -> str:
+    name = "" if status["name"] == "default" else f" --name {status['name']}"
+    use = "Use it with ray.init(). " if status["ray"] and status["ray"].get("head") else ""
+    return f"\n{use}Stop it with `nodectl stop{name}`."
+
+
+@click.command(cls=_Launching, options_metavar="[OPTIONS] [-- COMMAND...]")
+@_launch_options
+def run(
+    words: tuple[str, ...], http: str | None, grpc: str | None, timeout: float, no_wait: bool
+) -> None:
+    """Run the node in the foreground, for systemd or a container.
+
+    SIGTERM or Ctrl-C stops it, and a second Ctrl-C forces the stop. With a COMMAND, runs it
+    once the node is ready, then stops the node and exits with the command's code. With
+    --no-wait, a service that fails its first launch is retried and does not end the node.
+
+    \b
+    Example:
+      nodectl run -c nodectl.toml
+      nodectl run --head -- python train.py
+    """
+    _run(words, http, grpc, timeout, no_wait)
+
+
+def _run(
+    words: tuple[str, ...], http: str | None, grpc: str | None, timeout: float, no_wait: bool
+) -> NoReturn:
+    services, ray_words = _sort_words(words)
+    command = click.get_current_context().meta.get("nodectl.command")
+    if command == ():
+        raise click.UsageError("No COMMAND follows --.")
+    if command and services:
+        raise click.UsageError("A COMMAND needs the whole node, so no SERVICE can be named.")
+    asked = StartOptions(
+        services, Flags(ray_words, command or (), http, grpc), timeout, not no_wait
+    )
+    Starter(options.target(), asked, render.complain, _show_sweep).in_foreground()

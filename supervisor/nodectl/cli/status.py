@@ -1,0 +1,38 @@
+"""`status`: the node and its services."""
+
+import click
+
+from nodectl.cli import options, render
+from nodectl.cli.options import json_option, node_options
+from nodectl.lifecycle.connection import Connection
+from nodectl.lifecycle.errors import NotRunningError
+from nodectl.lifecycle.status import without_daemon
+
+
+@click.command()
+@json_option
+@node_options
+def status(as_json: bool) -> int:
+    """Show the node and its services. Exits 0 if ready, 1 if not, 3 if not running.
+
+    \b
+    Example:
+      nodectl status
+      nodectl status --json | jq .ray.address
+    """
+    folder = options.target().folder
+    try:
+        found = Connection(folder).status()
+    except NotRunningError:
+        code, reason = without_daemon(folder)
+        if as_json:
+            down = {"running": False, "ready": False, "reasons": [reason], "services": []}
+            render.say_json({"name": folder.name, **down})
+        else:
+            render.say(f"{folder.name}  {reason}")
+        return code
+    if as_json:
+        render.say_json(found)
+    else:
+        render.say(*render.status(found))
+    return 0 if found["ready"] else 1

@@ -1,0 +1,187 @@
+"""Starts a node: in the background, through its systemd unit, or in the foreground."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
+
+from nodectl.core import text
+from nodectl.lifecycle import Notify, systemd
+from nodectl.lifecycle.answers import Report, Result, Status
+from nodectl.lifecycle.connection import STOP_SILENCE, Connection, StopOptions
+from nodectl.lifecycle.errors import NodectlError, NotRunningError
+from nodectl.lifecycle.target import Flags, Target, load_config
+
+if TYPE_CHECKING:
+    from nodectl.core.spec import Invocation
+    from nodectl.lifecycle.launch import LockedNode
+
+
+class StartOptions(NamedTuple):
+    """What `start` or `run` was asked to do. With no `services`, all are started."""
+
+    services: tuple[str, ...]
+    flags: Flags
+    timeout: float
+    wait: bool
+
+    @property
+    def strict_for(self) -> float:
+        """For how long a required service that fails before it is first ready ends the node."""
+        return self.timeout if self.wait else 0
+
+
+class Starter:
+    """One `start` or `run`. `on_swept` gets the reports if an earlier node had to be swept."""
+
+    def __init__(
+        self,
+        target: Target,
+        options: StartOptions,
+        notify: Notify,
+        on_swept: Callable[[list[Report]], None],
+    ) -> None:
+        self._target = target
+        self._folder = target.folder
+        self._options = options
+        self._notify = notify
+        self._on_swept = on_swept
+        self._daemon = Connection(target.folder)
+        self._began = time.time()
+        self.launched = False
+        """Whether this launched a new node. Not so if it adopted one, or systemd started it."""
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Make sure that the node has a launcher. Call `await_ready` inside the block."""
+        while not self._is_running():
+            if unit := systemd.owner(self._folder, self._notify):
+                flags, wait = self._options.flags, self._options.wait
+                with systemd.starting_unit(unit, self._target, flags, wait, self._notify):
+                    yield
+                return
+            if self._launch():
+                break
+        yield
+
+    def await_ready(self, daemon: Connection) -> tuple[Result, Status | None]:
+        """Start the named services and wait for them. The status is None if the daemon failed."""
+        services, _, timeout, wait = self._options
+        try:
+            # A node that we launched already knows which services to start.
+            result = daemon.start(() if self.launched else services, timeout, wait)
+            status = None if result["code"] else daemon.status()
+        except NotRunningError:
+            return self._how_it_ended(), None
+        if status and wait and not (services or status["ready"]):
+            required = [service for service in status["services"] if service["required"]]
+            off = [service["name"] for service in required if service["state"] == "stopped"]
+            hint = f" (`nodectl start {' '.join(off[:5])}`)" if off else ""
+            result = {"code": 1, "message": f"not ready: {status['reasons'][0]}{hint}"}
+        return result, status
+
+    def in_foreground(self) -> NoReturn:
+        """Replace this process with the node's launcher."""
+        from nodectl.lifecycle import spawn
+
+        name, options = self._folder.name, self._options
+        invocation = self._target.invocation(options.flags)
+        while True:
+            with self._lock_and_sweep(invocation) as node:
+                if node:
+                    if invocation.command and node.can_adopt:
+                        message = f"services of {name} are still running (`nodectl stop` first)"
+                        raise NodectlError(message, 2)
+                    # A job's unit is not recorded: a later `start` would run the job again.
+                    if not invocation.command:
+                        systemd.record_owner(self._folder)
+                    spawn.in_foreground(
+                        node.prepare(invocation, options.services, options.strict_for)
+                    )
+            with contextlib.suppress(NotRunningError):
+                if not self._daemon.status()["stopping"]:
+                    message = f"{name} is already running (stop it, or use --name for another)"
+                    raise NodectlError(message, 2)
+                self._daemon.stop((), StopOptions())
+
+    def _is_running(self) -> bool:
+        """Whether the node runs. If it is being stopped, wait for that, and return False."""
+        with contextlib.suppress(NotRunningError):
+            if not self._daemon.status()["stopping"]:
+                self._say_already_running()
+                return True
+            self._notify(f"waiting for {self._folder.name} to stop first")
+            self._daemon.stop((), StopOptions())
+        return False
+
+    def _launch(self) -> bool:
+        """Start a launcher in the background. Return False if another command was faster."""
+        from nodectl.lifecycle import spawn
+
+        options = self._options
+        invocation = self._target.invocation(options.flags)
+        with self._lock_and_sweep(invocation) as node:
+            if not node:
+                return False
+            if node.can_adopt:
+                self._say_already_running()
+            spawn.in_background(node.prepare(invocation, options.services, options.strict_for))
+            self.launched = not node.can_adopt
+        return True
+
+    @contextlib.contextmanager
+    def _lock_and_sweep(self, invocation: "Invocation") -> Iterator["LockedNode | None"]:
+        """Hold the lock, once all that cannot be adopted is swept. None if a node has the lock."""
+        from nodectl.core.order import StopRequest
+        from nodectl.lifecycle import launch
+
+        folder = self._folder
+        for sweeps in itertools.count():
+            with launch.lock(folder, self._notify) as node:
+                if not node or node.can_adopt or not folder.has_leftovers():
+                    yield node
+                    return
+                if sweeps == launch.MOST_SWEEPS:
+                    raise launch.not_swept(folder)
+                load_config(invocation)  # With a bad config, fail before anything is swept.
+                self._notify(f"{folder.name} was not stopped cleanly; sweeping what it left")
+                request = StopRequest("nodectl", "left by an earlier node")
+                result = node.sweep(request, self._daemon, STOP_SILENCE)
+            reports = result["services"] if result else []
+            self._on_swept(reports)
+            if any(report["survived"] for report in reports):
+                raise NodectlError("not starting while a process of the last run lives", 4)
+
+    def _say_already_running(self) -> None:
+        """Tell the user that the node runs, and how it was started if that differs."""
+        if self._options.services and not self._target.config_option:
+            return
+        from nodectl.lifecycle import stored as state
+
+        if not (stored := state.read(self._folder)):
+            return
+        name, flags, running = self._folder.name, self._options.flags, stored.launch.invocation
+        had = {"config": running.config, "http": running.http, "grpc": running.grpc}
+        asked = {"config": self._target.config(), "http": flags.http, "grpc": flags.grpc}
+        if had == asked and running.ray_words == flags.ray_words:
+            self._notify(f"{name} is already running")
+            return
+        words = [f"--{key}={value}" for key, value in had.items() if value]
+        how = text.command_line(["nodectl start", *words, *running.ray_words])
+        self._notify(
+            f"{name} is already running, and its flags differ from these: it was started"
+            f" with `{how}`. Nothing changed; stop it first, or use --name for a second node"
+        )
+
+    def _how_it_ended(self) -> Result:
+        """The result for a node that ended before it could be asked, from its history."""
+        from nodectl.core.exits import Kind
+        from nodectl.store import history
+
+        events = history.read(self._folder.events)
+        ends = [e for e in events if e["kind"] == "exit" and e["time"] >= self._began]
+        unasked = [end for end in ends if end["exit"]["kind"] != Kind.ASKED]
+        failures = [cast(Report, end) for end in unasked[:1]]
+        hint = "" if ends else f" (see {self._folder.own_log})"
+        return {"code": 1, "message": f"the node ended at once{hint}", "failures": failures}

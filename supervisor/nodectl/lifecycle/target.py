@@ -1,0 +1,69 @@
+"""The node that a command is about, and its config."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from nodectl.config.find import config_path
+from nodectl.host import notify
+from nodectl.host.folder import Folder
+from nodectl.lifecycle.errors import NodectlError
+
+if TYPE_CHECKING:
+    from nodectl.core.spec import Invocation, NodeSpec
+
+
+class Flags(NamedTuple):
+    """What was typed after `start` or `run` that adds to the config or overrides it."""
+
+    ray_words: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    http: str | None = None
+    grpc: str | None = None
+
+
+class Target(NamedTuple):
+    """A node's folder, with `--config` and `--state-dir` as they were typed."""
+
+    folder: Folder
+    config_option: str | None = None
+    state_dir_option: str | None = None
+
+    def named_config(self) -> str | None:
+        """The config that the option or the environment names, as opposed to one searched for."""
+        return self.config_option or os.environ.get("NODECTL_CONFIG")
+
+    def config(self) -> str | None:
+        """The full path of the config that a new node would read, if there is one."""
+        return config_path(self.named_config(), os.environ)
+
+    def invocation(self, flags: Flags = Flags()) -> "Invocation":  # noqa: B008 (it is immutable)
+        """What a node started from this process would remember of how it was started."""
+        from nodectl.core.spec import Invocation
+
+        env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
+        try:
+            return Invocation(self.folder.name, self.config(), os.getcwd(), env, **flags._asdict())
+        except FileNotFoundError:
+            message = "the current folder no longer exists (cd to one that does)"
+            raise NodectlError(message, 2) from None
+
+
+@contextlib.contextmanager
+def config_faults() -> Iterator[None]:
+    """Turn a `ConfigError` into a `NodectlError` with exit code 2."""
+    from nodectl.config.table import ConfigError
+
+    try:
+        yield
+    except ConfigError as error:
+        raise NodectlError(str(error), 2) from None
+
+
+def load_config(invocation: "Invocation") -> "NodeSpec":
+    """Read the config. Raises one `NodectlError` that lists every fault."""
+    from nodectl.config.load import load
+
+    with config_faults():
+        return load(invocation)

@@ -1,0 +1,93 @@
+"""Explains each service from the history, and from its present state if the node runs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import cast
+
+from nodectl.core import text
+from nodectl.core.exits import Exit, Kind
+from nodectl.host.folder import Folder
+from nodectl.lifecycle import Notify, names, past
+from nodectl.lifecycle.answers import Ending, Service, StuckProcess
+from nodectl.lifecycle.connection import Connection
+from nodectl.lifecycle.errors import NodectlError
+from nodectl.store import history
+from nodectl.store.history import Event
+from nodectl.store.logs import Log
+
+_STATUS_TIMEOUT = 2.0
+_TROUBLE = ("waiting", "unready", "failed", "warning")
+
+
+class PastEnding(Ending):
+    """The ending of a run, as `why --json` shows it."""
+
+    time: float
+    evidence: list[StuckProcess] | None
+    """Its processes from before they were killed, if it failed a liveness probe."""
+
+
+@dataclasses.dataclass
+class Explanation:
+    """What there is to say about one service."""
+
+    service: str
+    last: PastEnding | None = None
+    before: PastEnding | None = None
+    """The latest failure, if the `last` ending was a requested stop."""
+    trouble: str | None = None
+    """The message of its latest event, if that tells of trouble."""
+    now: Service | None = None
+    """Its status, if the node runs and the service is not stopped, done or failed."""
+    recent_output: list[str] = dataclasses.field(default_factory=list)
+    """The last lines of a run that is not ready."""
+
+    @property
+    def failed_at(self) -> float:
+        """The time of the failure that this tells of, or 0."""
+        return next((end["time"] for end in (self.last, self.before) if end and _failed(end)), 0)
+
+
+def explain(folder: Folder, services: Sequence[str], notify: Notify) -> list[Explanation]:
+    """Explain these services, or with none every one that the node has known."""
+    with contextlib.closing(history.Reader(folder.events)) as reader:
+        events = past.read_events(folder, reader, notify)
+    chosen = names.choose(services, past.known_services(folder, events))
+    about: dict[str, list[Event]] = {name: [] for name in chosen}
+    for event in events:
+        about.get(event["service"] or "", []).append(event)
+    found = {name: _from_history(name, its_events) for name, its_events in about.items()}
+    with contextlib.suppress(NodectlError):
+        for service in Connection(folder).status(_STATUS_TIMEOUT)["services"]:
+            one = found.get(service["name"])
+            if one and service["state"] not in ("stopped", "done", "failed"):
+                one.now = service
+                if service["pid"] and not service["ready"]:
+                    one.recent_output = text.last_lines(Log(folder.logs, one.service).tail(), 10)
+    return list(found.values())
+
+
+def _from_history(name: str, events: list[Event]) -> Explanation:
+    trouble = events[-1]["message"] if events and events[-1]["kind"] in _TROUBLE else None
+    endings: list[PastEnding] = []
+    evidence = None
+    for event in events:
+        if event["kind"] == "evidence":
+            evidence = event["processes"]
+        elif event["kind"] in ("exit", "survivor"):
+            hidden = ("format", "kind", "message", "service")
+            fields = {key: value for key, value in event.items() if key not in hidden}
+            endings.append(cast(PastEnding, fields | {"evidence": evidence}))
+        if event["kind"] in ("start", "exit"):
+            evidence = None
+    if not endings:
+        return Explanation(name, trouble=trouble)
+    *earlier, last = endings
+    # A requested stop must not hide the failure before it, which may be why it was requested.
+    failures = list(filter(_failed, earlier)) if last["exit"]["kind"] == Kind.ASKED else []
+    return Explanation(name, last, failures[-1] if failures else None, trouble)
+
+
+def _failed(ending: Ending) -> bool:
+    return Exit(Kind(ending["exit"]["kind"]), "").failed
