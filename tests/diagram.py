@@ -29,8 +29,8 @@ def moves(service, now):
     orders = [order.plan(specs, order.graph(specs), asked, now)["a"] for asked in REQUESTS]
     events = [
         e.StartAsked(),
-        e.Cleared(),
-        *(e.Ordered(one, "") for one in orders),
+        e.Unblocked(),
+        *(e.StopPlanned(one, "") for one in orders),
         *(e.Ended(run, ended) for ended in EXITS),
         *(kind(run) for kind in (e.Prepared, e.BecameReady, e.Drained)),
     ]
@@ -43,7 +43,7 @@ def moves(service, now):
 
 def shape(service):
     """What tells states apart, once counters and times are left out."""
-    stop = service.order and bool(service.order.drain_for)
+    stop = service.stop_plan and bool(service.stop_plan.drain_for)
     flags = (service.wanted, service.preparing, service.again, service.survived)
     return service.spec.restart, service.phase, stop, service.exit, flags
 

@@ -212,7 +212,9 @@ def test_the_pods_times_match_nodectls(node, pod):
     longest = node.json("check")["longest_stop"]
     assert longest + KILL_WAIT < pod["terminationGracePeriodSeconds"] <= longest + 30
     live = pod["containers"][0]["livenessProbe"]
-    assert live["periodSeconds"] * (live["failureThreshold"] - 1) > 2 * launcher._PATIENCE
+    assert (
+        live["periodSeconds"] * (live["failureThreshold"] - 1) > 2 * launcher._Phase.SERVING.value
+    )
 
 
 @pytest.mark.ray

@@ -7,6 +7,7 @@ from nodectl.core import events as e
 from nodectl.core import exits, order
 from nodectl.core import node as core
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.core.spec import Backoff, ServiceSpec, Stop
 
@@ -424,12 +425,12 @@ def test_a_service_that_comes_back_does_not_reuse_the_number_of_a_run():
     story.reload(spec("b"))
     story.end("a")
     story.reload(spec("a"), spec("b"))
-    assert story["a"].run == e.Run("a", 2)
+    assert story["a"].run == RunId("a", 2)
 
 
 def test_a_run_that_the_config_does_not_know_is_stopped():
     story = Story(spec("a"))
-    story.post(e.Discovered(e.Run("stray", 3)))
+    story.post(e.Discovered(RunId("stray", 3)))
     assert story.steps == [(0, "terminate", "stray")]
     story.end("stray")
     assert list(story.node.services) == ["a"]

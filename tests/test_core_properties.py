@@ -13,6 +13,7 @@ from nodectl.core import events as e
 from nodectl.core import node as core
 from nodectl.core import order
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.service import LADDER, UP, Phase
 from nodectl.core.spec import Backoff, ServiceSpec, Stop
@@ -115,7 +116,7 @@ class World:
 
     def expect_ends(self, names, request):
         for name in self.alive.keys() & names:
-            kill_at = self.node.services[name].order.kill_at
+            kill_at = self.node.services[name].stop_plan.kill_at
             assert request.grace is None or kill_at <= self.now + request.grace
 
     # What happens
@@ -176,7 +177,7 @@ class World:
         for name, service in list(self.node.services.items()):
             # The journal of the last run may still be there, whether or not it has ended.
             if last := self.alive.get(name) or (
-                service.preparing and e.Run(name, service.number - 1)
+                service.preparing and RunId(name, service.number - 1)
             ):
                 self.expect_no_change(e.Discovered(last))
         for run in self.deadlines:  # A keeper that was told to kill gets a second look.
@@ -278,7 +279,7 @@ class World:
                 self.ready.discard(name)
                 if ended.kind is Kind.FINISHED and before.services[name].spec.type == "oneshot":
                     self.ready.add(name)
-            case e.Forewarn() | e.Drain() | e.Terminate() | e.Kill():
+            case e.ArmDeadlines() | e.Drain() | e.Terminate() | e.Kill():
                 assert self.alive[name] == run
                 self.note_stop(effect)
 
@@ -290,12 +291,12 @@ class World:
         if isinstance(effect, e.Terminate | e.Kill):
             self.signalled.add(run)
         if not isinstance(effect, e.Kill):
-            times = (effect.order.term_at, effect.order.kill_at)
+            times = (effect.plan.term_at, effect.plan.kill_at)
             earlier = self.told.get(run, times)
             assert times[0] <= earlier[0] and times[1] <= earlier[1], "a deadline went back"
             assert times[0] <= times[1] + ROUNDING
             self.told[run] = times
-        kill_at = self.now if isinstance(effect, e.Kill) else effect.order.kill_at
+        kill_at = self.now if isinstance(effect, e.Kill) else effect.plan.kill_at
         self.deadlines.setdefault(run, math.inf)
         if not isinstance(effect, e.Kill) or self.deadlines[run] > self.now:
             self.deadlines[run] = min(self.deadlines[run], kill_at)
@@ -326,7 +327,7 @@ class World:
                     or (other.spec.group == service.spec.group and other.retired)
                     for other in services
                 ), f"nothing holds up the start of {service.spec.name}"
-        stopping = [service for service in services if service.order and not service.survived]
+        stopping = [service for service in services if service.stop_plan and not service.survived]
         assert not stopping or any(service.phase not in UP for service in stopping), "a deadlock"
 
 

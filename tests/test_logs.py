@@ -128,12 +128,12 @@ def test_the_history_is_bounded_and_survives_a_torn_line(folder):
     writer, follower = history.Writer(path), history.Reader(path)
     followed = []
     for number in range(3000):
-        writer.add("test", None, "x" * 5000, number=number)
-        followed += [event["number"] for event in follower.read()] if number % 100 == 99 else []
+        writer.add(history.Event("test", None, "x" * 5000, run=number))
+        followed += [event.run for event in follower.read()] if number % 100 == 99 else []
     assert followed == list(range(3000))
     assert sum(file.stat().st_size for file in folder.iterdir()) < 9 << 20
     os.truncate(path, os.path.getsize(path) - 10)
-    history.Writer(path).add("test", None, "after the cut", number=3000)
+    history.Writer(path).add(history.Event("test", None, "after the cut", run=3000))
     reader = history.Reader(path)
-    assert [event["number"] for event in reader.read()][-3:] == [2997, 2998, 3000]
+    assert [event.run for event in reader.read()][-3:] == [2997, 2998, 3000]
     assert reader.skipped == 1

@@ -8,10 +8,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness import ROOT, SLEEP
 from nodectl import client
-from nodectl.api import metrics
 from nodectl.cli.app import nodectl
 from nodectl.core.exits import Kind
+from nodectl.core.ray.state import StoreUsage
 from nodectl.core.service import Phase
+from nodectl.ray import observer
 
 DOCS = ROOT / "docs"
 
@@ -68,8 +69,8 @@ def test_no_summary_is_cut_short(node):
 def test_the_reference_has_every_metric(node):
     node.start(one=SLEEP)
     names = {family.name for family in text_string_to_metric_families(node.http("/metrics")[1])}
-    ray = {"joined": True, "store": {"used": 0, "capacity": 1}}
-    names |= {family.name for family in metrics._ray(ray)}
+    ray = observer.RunningRayStatus(store=StoreUsage(0, 1))
+    names |= {f"nodectl_{metric.name}" for metric in observer.metrics(ray)}
     documented = first_column(sections("api.md")["Metrics"])
     assert {f"nodectl_{name.removesuffix('_total')}" for name in documented} == names
 

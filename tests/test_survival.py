@@ -318,7 +318,7 @@ def test_upgrade_moves_to_new_code_only_if_it_starts(nodes, folder):
 
 @pytest.mark.parametrize(
     ("module", "line"),
-    [("daemon.py", "uvloop.run("), ("engine/runner.py", "self.engine.is_news(")],
+    [("daemon.py", "uvloop.run("), ("engine/runner.py", "context.keeper.follow(")],
 )
 def test_upgrade_goes_back_if_the_new_daemon_does_not_come_up(node, folder, module, line):
     venv.create(folder / "new", symlinks=True)

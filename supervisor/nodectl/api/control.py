@@ -1,11 +1,10 @@
 """`/v1`, the control API. It is served on the Unix socket alone."""
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,12 +13,13 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from nodectl.api.http import LARGEST_REQUEST
+from nodectl.api.http import LARGEST_REQUEST, reply
 from nodectl.core import text
 from nodectl.core.order import StopRequest
+from nodectl.core.reports import Result
 from nodectl.core.service import Service
-from nodectl.engine.operations import Operations, Result, UsageError
-from nodectl.host import wire
+from nodectl.engine.operations import Operations, UnknownServiceError
+from nodectl.host import protocol
 from nodectl.store import history
 
 Seconds = Annotated[float, Meta(ge=0, le=3650 * 86400)]
@@ -73,8 +73,8 @@ class _Upgrade(_Body):
 B = TypeVar("B", bound=_Body)
 
 
-def reply(body: object, status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
+def _line(message: object) -> bytes:
+    return protocol.encode(msgspec.to_builtins(message))
 
 
 async def _read(request: Request, kind: type[B]) -> B:
@@ -92,28 +92,32 @@ async def _read(request: Request, kind: type[B]) -> B:
 
 
 class Control:
-    def __init__(self, operations: Operations, nodes: Callable[[], Awaitable[Result]]) -> None:
+    def __init__(
+        self, operations: Operations, nodes: Callable[[], Awaitable[Struct | str]]
+    ) -> None:
         self._operations = operations
         self._views = operations.views
         self._engine = operations.engine
         self._nodes = nodes
 
     def routes(self) -> list[Route]:
-        looks = (self.status, self.processes, self.nodes)
-        acts = (self.start, self.stop, self.restart, self.reload, self.upgrade)
-        return [Route(f"/v1/{look.__name__}", look) for look in looks] + [
-            Route(f"/v1/{act.__name__}", act, methods=["POST"]) for act in acts
+        queries = (self.status, self.processes, self.nodes)
+        actions = (self.start, self.stop, self.restart, self.reload, self.upgrade)
+        return [Route(f"/v1/{get.__name__}", get) for get in queries] + [
+            Route(f"/v1/{post.__name__}", post, methods=["POST"]) for post in actions
         ]
 
     async def status(self, request: Request) -> Response:
-        return reply(self._views.status())
+        return reply(
+            msgspec.structs.asdict(self._views.status()) | self._engine.observers.sections()
+        )
 
     async def processes(self, request: Request) -> Response:
         return reply(await self._views.processes(own=request.query_params.get("all") == "true"))
 
     async def nodes(self, request: Request) -> Response:
-        result = await self._nodes()
-        return reply(result, 503 if "error" in result else 200)
+        found = await self._nodes()
+        return reply({"error": found}, 503) if isinstance(found, str) else reply(found)
 
     async def start(self, request: Request) -> Response:
         body = await _read(request, _Start)
@@ -147,25 +151,24 @@ class Control:
     def _resolve(self, words: list[str]) -> list[str]:
         try:
             return self._operations.resolve(words)
-        except UsageError as error:
+        except UnknownServiceError as error:
             raise HTTPException(404, str(error)) from None
 
     def _stream(
         self, work: Coroutine[None, None, Result], names: list[str], stopping: bool = False
     ) -> Response:
-        """Run an operation to its end, whatever the client does, and tell of it line by line."""
+        """Run an operation to its end, whatever the client does, and stream its progress."""
         events: list[history.Event] = []
 
         async def operate() -> Result:
-            with self._engine.listening(events.append):
+            with self._engine.recorder.listening(events.append):
                 try:
                     return await work
-                except UsageError as error:
-                    return {"code": 2, "message": str(error)}
                 finally:
-                    self._engine.save_if_changed()  # What we answer must hold for a new daemon.
+                    # What we answer must hold for a new daemon too.
+                    self._engine.storage.save_if_changed()
 
-        task = self._engine.spawn(operate())
+        task = self._engine.tasks.spawn(operate())
         chosen = set(names)
 
         def is_pending(service: Service) -> bool:
@@ -174,26 +177,26 @@ class Control:
             return (
                 service.live
                 if stopping
-                else bool(service.order or (service.wanted and not service.ready))
+                else bool(service.stop_plan or (service.wanted and not service.ready))
             )
 
         async def lines() -> AsyncIterator[bytes]:
             launcher = self._engine.keepers.launcher_identity
-            yield wire.encode({"type": "accepted", "launcher": launcher, "time": time.time()})
+            yield _line({"type": "accepted", "launcher": launcher, "time": time.time()})
             while not task.done():
                 await asyncio.wait([task], timeout=_PROGRESS_EVERY)
-                told: list[dict[str, Any]] = [
-                    {"type": "event", "event": event}
+                told: list[object] = [
+                    {"type": "event", "event": event.to_json()}
                     for event in events
-                    if not chosen or event["service"] in chosen
+                    if not chosen or event.service in chosen
                 ]
                 events.clear()
                 if not task.done():
                     pending = list(filter(is_pending, self._engine.node.services.values()))
                     shown = [self._views.service(service) for service in pending[:_MOST_PENDING]]
                     told.append({"type": "progress", "count": len(pending), "services": shown})
-                yield b"".join(map(wire.encode, told))
-            yield b"".join(wire.encode({"type": "event", "event": event}) for event in events)
-            yield wire.encode({"type": "result", **task.result()})
+                yield b"".join(map(_line, told))
+            yield b"".join(_line({"type": "event", "event": event.to_json()}) for event in events)
+            yield _line({"type": "result", **msgspec.to_builtins(task.result())})
 
         return StreamingResponse(lines(), media_type="application/x-ndjson")

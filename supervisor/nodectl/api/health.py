@@ -1,9 +1,10 @@
-"""The routes that only look: these are all that TCP serves."""
+"""The health routes and `/metrics`. They change nothing, and are all that TCP serves."""
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
+from nodectl.api.http import reply
 from nodectl.engine.views import Views
 
 
@@ -11,30 +12,30 @@ def routes(views: Views) -> list[Route]:
     cached: dict[int, Response] = {}
 
     async def livez(request: Request) -> Response:
-        return JSONResponse({"live": True})
+        return reply({"live": True})
 
     async def readyz(request: Request) -> Response:
-        if views.engine.revision not in cached:
+        if (revision := views.engine.changes.revision) not in cached:
             health = views.health()
             body = {
                 "ready": health.ready,
                 "reasons": health.reasons,
                 "degraded": bool(health.warnings),
                 "warnings": health.warnings,
-                **views.facts(),
+                **views.engine.observers.sections(),
             }
             cached.clear()
-            cached[views.engine.revision] = JSONResponse(body, 200 if health.ready else 503)
-        return cached[views.engine.revision]
+            cached[revision] = reply(body, 200 if health.ready else 503)
+        return cached[revision]
 
     async def service_readyz(request: Request) -> Response:
         if (unready := views.unready(request.path_params["service"])) is None:
-            return JSONResponse({"ready": False, "reasons": ["there is no such service"]}, 404)
+            return reply({"ready": False, "reasons": ["there is no such service"]}, 404)
         body = {"ready": not unready, "reasons": views.reasons(unready)}
-        return JSONResponse(body, 503 if unready else 200)
+        return reply(body, 503 if unready else 200)
 
     async def metrics(request: Request) -> Response:
-        from nodectl.api import metrics  # A node that nobody scrapes is spared its memory.
+        from nodectl.api import metrics  # Imported here, to save memory where nobody scrapes.
 
         return Response(await metrics.render(views), media_type=metrics.CONTENT_TYPE)
 

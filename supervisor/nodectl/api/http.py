@@ -1,15 +1,21 @@
-"""Serves an application on a socket that the launcher holds."""
+"""Serves routes on a socket that the launcher holds."""
 
 import asyncio
 import contextlib
+import json
 import resource
 import select
 import socket
 from collections.abc import Generator
 from typing import Any
 
+import msgspec
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 LARGEST_REQUEST = 64 << 10
@@ -18,6 +24,22 @@ _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
     b"content-length: 34\r\n\r\nthe request is larger than 64 KiB\n"
 )
+
+
+def reply(body: object, status: int = 200) -> Response:
+    # Through the json module, which unlike msgspec takes text that is not UTF-8.
+    content = json.dumps(msgspec.to_builtins(body), separators=(",", ":"))
+    return Response(content, status, media_type="application/json")
+
+
+def _application(routes: list[Route]) -> Starlette:
+    async def refuse(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        return reply({"error": error.detail}, error.status_code)
+
+    application = Starlette(routes=routes, exception_handlers={HTTPException: refuse})
+    application.router.redirect_slashes = False  # Many health checkers take a 307 for a pass.
+    return application
 
 
 class _Protocol(H11Protocol):
@@ -59,11 +81,11 @@ class _Protocol(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, routes: list[Route], listener: socket.socket) -> None:
         options: dict[str, Any] = {"access_log": False, "log_config": None, "log_level": "error"}
         super().__init__(
             uvicorn.Config(
-                app,
+                _application(routes),
                 http=_Protocol,
                 ws="none",
                 lifespan="off",
@@ -86,7 +108,7 @@ class Server(uvicorn.Server):
         yield
 
     async def see_clients_out(self, seconds: float) -> None:
-        """Answer whoever has connected, even if only just."""
+        """Wait until every client that has connected is answered, for `seconds` at most."""
         waiting = select.poll()
         waiting.register(self._listener, select.POLLIN)
         with contextlib.suppress(TimeoutError):

@@ -38,14 +38,14 @@ def events(
         return [
             event
             for event in events
-            if event["time"] >= (since or 0)
-            and (not services or names.is_named(event["service"] or "", services))
+            if event.time >= (since or 0)
+            and (not services or names.is_named(event.service or "", services))
         ]
 
     found = chosen(found)
     found = found if lines is None else found[max(len(found) - lines, 0) :]
     while True:
-        render.say(*(json.dumps(e) if as_json else render.event(e, width) for e in found))
+        render.say(*(json.dumps(e.to_json()) if as_json else render.event(e, width) for e in found))
         if not follow:
             return
         time.sleep(_POLL)

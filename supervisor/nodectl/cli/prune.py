@@ -18,19 +18,21 @@ def prune(dry_run: bool, as_json: bool) -> None:
     Example:
       nodectl prune --dry-run
     """
+    import msgspec
+
     from nodectl.ray import leftovers
 
     told = leftovers.prune(options.target().folder, dry_run=dry_run)
     if as_json:
-        render.say_json(told)
+        render.say_json(msgspec.to_builtins(told))
         return
     gone = "would remove" if dry_run else "removed"
     rows = [
         [
-            "kept" if one["why"] else gone,
-            text.size(one["bytes"]),
-            one["path"] or "",
-            one["why"] or "",
+            "kept" if one.why else gone,
+            text.size(one.bytes),
+            one.path or "",
+            one.why or "",
         ]
         for one in told
     ]

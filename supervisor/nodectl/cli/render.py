@@ -219,5 +219,5 @@ def quoted(lines: Iterable[str]) -> list[str]:
 
 def event(one: "Event", width: int = 0) -> str:
     """One line of the history, with the service's name padded to `width`."""
-    service = (one["service"] or "-").ljust(width)
-    return text.printable(f"{clock(one['time'])}  {service}  {one['message']}")
+    service = (one.service or "-").ljust(width)
+    return text.printable(f"{clock(one.time)}  {service}  {one.message}")

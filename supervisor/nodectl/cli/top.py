@@ -87,7 +87,7 @@ def _screen(daemon: Connection, events: list[history.Event], width: int, height:
         room = height - len(head) - min(len(events), height // 4) - 2
         body = _body(status, processes, room, narrow=width < _NARROW)
     shown = events[len(events) - min(len(events), height // 4) :]
-    names = max((len(event["service"] or "-") for event in shown), default=0)
+    names = max((len(event.service or "-") for event in shown), default=0)
     stamped = [render.event(event, names) for event in shown]
     return [*head, "", *body, "", *(line[11:19] + line[23:] for line in stamped)]
 

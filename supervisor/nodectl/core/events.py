@@ -3,24 +3,15 @@
 from msgspec import Struct
 
 from nodectl.core.exits import Exit
-from nodectl.core.order import Order, StopRequest
+from nodectl.core.ids import RunId
+from nodectl.core.order import StopPlan, StopRequest
 from nodectl.core.spec import ServiceSpec
 
 
-class Run(Struct, frozen=True):
-    """One life of a service, from before its launch until its last process is gone."""
-
-    service: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.service}@{self.number}"
-
-
 class RunEvent(Struct, frozen=True):
-    """Dropped unless `run` is the service's current one."""
+    """Something that happened to one run. It is dropped unless that run is the current one."""
 
-    run: Run
+    run: RunId
 
 
 class Delayed(RunEvent, frozen=True):
@@ -46,7 +37,7 @@ class BecameUnready(RunEvent, frozen=True):
 
 
 class Ended(RunEvent, frozen=True):
-    """The run is over: its leader exited, or it was found wanting. Processes may remain."""
+    """The run is over: its leader exited, or it failed a probe. Processes may remain."""
 
     exit: Exit
 
@@ -62,7 +53,7 @@ class Emptied(RunEvent, frozen=True):
 class Discovered(Struct, frozen=True):
     """A keeper holds a later run than the stored state knew of."""
 
-    run: Run
+    run: RunId
 
 
 class TimePassed(Struct, frozen=True):
@@ -70,7 +61,7 @@ class TimePassed(Struct, frozen=True):
 
 
 class Resumed(Struct, frozen=True):
-    """A new daemon took over, and must do again what the old one was doing."""
+    """A new daemon took over, and needs the effects that were under way."""
 
 
 class StartAsked(Struct, frozen=True):
@@ -93,29 +84,29 @@ class Reloaded(Struct, frozen=True):
     by: str
 
 
-class Ordered(Struct, frozen=True):
-    """From the node to one service: stop."""
+class StopPlanned(Struct, frozen=True):
+    """From the node to one service: stop by this plan."""
 
-    order: Order
+    plan: StopPlan
     cause: str
 
 
-class Cleared(Struct, frozen=True):
-    """From the node to one service: no other service stands in its way."""
+class Unblocked(Struct, frozen=True):
+    """From the node to one service: it need not wait for others to start or to stop."""
 
 
-ServiceEvent = RunEvent | Discovered | TimePassed | Resumed | StartAsked | Ordered | Cleared
+ServiceEvent = RunEvent | Discovered | TimePassed | Resumed | StartAsked | StopPlanned | Unblocked
 NodeEvent = (
     RunEvent | Discovered | TimePassed | Resumed | StartAsked | StopAsked | ShutdownAsked | Reloaded
 )
 
 
 class Effect(Struct, frozen=True):
-    run: Run
+    run: RunId
 
 
 class Prepare(Effect, frozen=True):
-    """Answered by `Prepared` or `Ended`."""
+    """Do what comes before the launch. Answered by `Prepared` or `Ended`."""
 
 
 class Abandon(Effect, frozen=True):
@@ -123,31 +114,33 @@ class Abandon(Effect, frozen=True):
 
 
 class Launch(Effect, frozen=True):
-    """Answered, in the end, by `Emptied`."""
+    """Start the run's first process. Answered, when its last one is gone, by `Emptied`."""
 
 
-class Forewarn(Effect, frozen=True):
-    """Tell the keeper its latest times, so that they hold if the daemon hangs."""
+class ArmDeadlines(Effect, frozen=True):
+    """Give the keeper the deadlines of a stop, so that they hold if the daemon hangs."""
 
-    order: Order
+    plan: StopPlan
 
 
 class Drain(Effect, frozen=True):
-    """Answered by `Drained`."""
+    """Let running work finish. Answered by `Drained`."""
 
-    order: Order
+    plan: StopPlan
 
 
 class Terminate(Effect, frozen=True):
-    order: Order
+    """Send the stop signal."""
+
+    plan: StopPlan
 
 
 class Kill(Effect, frozen=True):
-    pass
+    """Send SIGKILL until no process is left."""
 
 
 class Report(Effect, frozen=True):
-    """The run is gone, or with `survived` has outlasted SIGKILL."""
+    """Record that the run is gone or, with `survived`, that it has outlasted SIGKILL."""
 
     exit: Exit
     steps: dict[str, float]

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.spec import Backoff, RestartPolicy
+from nodectl.host.protocol import Reaped
 
 
 class Kind(enum.StrEnum):
@@ -20,12 +21,16 @@ class Kind(enum.StrEnum):
     UNRESPONSIVE = "unresponsive"
     NOT_LAUNCHED = "not_launched"
     REJECTED = "rejected"
-    """Turned away for a reason that trying again soon will not change."""
+    """Refused for a reason, such as a wrong token, that a quick retry will not change."""
     LOST = "keeper_lost"
+
+    @property
+    def failed(self) -> bool:
+        return self not in (Kind.ASKED, Kind.FINISHED, Kind.DRAINED)
 
 
 class Exit(Struct, frozen=True):
-    """With neither code nor signal, the status is unknown. Unknown is never 0."""
+    """How a run ended. With neither code nor signal its status is unknown, which is never 0."""
 
     kind: Kind
     cause: str
@@ -34,14 +39,19 @@ class Exit(Struct, frozen=True):
 
     @property
     def failed(self) -> bool:
-        return self.kind not in (Kind.ASKED, Kind.FINISHED, Kind.DRAINED)
+        return self.kind.failed
 
     @property
     def status(self) -> int:
-        """As a shell would report it."""
+        """The exit status as a shell would report it."""
         if self.signal is not None:
             return 128 + self.signal
         return 1 if self.code is None or (self.failed and not self.code) else self.code
+
+
+def of_entry(entry: Reaped) -> Exit:
+    """Return the exit that an entry of a keeper's journal describes."""
+    return of_process(entry["code"], entry["signal"], ours=entry["ours"], oom=entry["oom"])
 
 
 def of_process(code: int | None, signal: int | None, *, ours: bool, oom: bool) -> Exit:
@@ -68,7 +78,7 @@ def restarts(policy: RestartPolicy, ended: Exit) -> bool:
 
 
 def delay(backoff: Backoff, ended: Exit, streak: int, seed: str) -> float:
-    """The wait after `streak` short runs in a row. Jitter takes up to a quarter off it."""
+    """Return the wait after `streak` short runs in a row. Jitter takes up to a quarter off it."""
     if ended.kind is Kind.REJECTED:
         full = backoff.max
     elif streak == 0:

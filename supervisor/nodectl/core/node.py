@@ -18,6 +18,7 @@ from nodectl.core import events as e
 from nodectl.core import order
 from nodectl.core import service as machine
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.core.service import Phase, Service
 from nodectl.core.spec import POLICY, ServiceSpec
@@ -28,16 +29,16 @@ class Shutdown(Struct, frozen=True):
     code: int
     began: float
     culprit: str | None = None
-    """The service that brought it about."""
+    """The service whose end caused the shutdown, if one did."""
 
 
 class Node(Struct, frozen=True):
     services: dict[str, Service]
     strict_until: float = 0.0
-    """Until then, or until the node is first ready, a failed first launch ends it."""
+    """Until this time, or until the node is first ready, a failed first launch ends the node."""
     shutdown: Shutdown | None = None
     departed: dict[str, int] = {}
-    """The last run of each service that has left, so that one of that name takes the next."""
+    """The last run number of each removed service. If the name returns, numbering goes on."""
 
     @property
     def over(self) -> bool:
@@ -57,7 +58,7 @@ class Difference(Struct, frozen=True):
     added: list[str]
     removed: list[str]
     restarted: dict[str, list[str]]
-    """With the fields that differ."""
+    """Each service that must be restarted, with the fields that differ."""
     updated: dict[str, list[str]]
 
 
@@ -66,6 +67,7 @@ def new(specs: Iterable[ServiceSpec], now: float, strict_for: float = 0.0) -> No
 
 
 def compare(node: Node, specs: Sequence[ServiceSpec]) -> Difference:
+    """Return what a reload to `specs` would change."""
     old = {name: s.successor or s.spec for name, s in node.services.items() if not s.retired}
     names = {spec.name for spec in specs}
     changed = {spec.name: old[spec.name].differences(spec) for spec in specs if spec.name in old}
@@ -80,13 +82,13 @@ def compare(node: Node, specs: Sequence[ServiceSpec]) -> Difference:
 def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
     turn = _Turn(node, now)
     turn.take(event)
-    turn.open_gates()
+    turn.unblock()
     node = Node(turn.services, turn.strict_until, turn.shutdown, turn.departed)
     return Outcome(node, turn.effects, turn.changes)
 
 
 def latest_graph(services: Iterable[Service]) -> order.Graph:
-    """As the config last had it. Unlike that of the running specs, it never has a cycle."""
+    """Return the dependencies of the newest config, with no cycle even during a reload."""
     retired_first = sorted(services, key=lambda service: not service.retired)
     return order.untangled(order.graph(s.successor or s.spec for s in retired_first))
 
@@ -103,7 +105,7 @@ class _Turn:
         self.departed = node.departed
         self.effects: list[e.Effect] = []
         self.changes: list[tuple[Service, Service]] = []
-        self.gates_moved = False
+        self.may_unblock = False
 
     def take(self, event: e.NodeEvent) -> None:
         match event:
@@ -115,7 +117,7 @@ class _Turn:
                 self.tell(name, event)
             case e.Resumed():
                 self.tell_each(list(self.services), event)
-                self.gates_moved = True
+                self.may_unblock = True
             case e.ShutdownAsked(request, code):
                 self.shut_down(request, code)
             case _ if self.shutdown:
@@ -137,15 +139,15 @@ class _Turn:
             return
         after, effects = machine.step(before, event, self.now)
         self.effects += effects
-        if after is before:
+        if after == before:
             return
         self.services[name] = after
         self.changes.append((before, after))
-        self.gates_moved |= _at_gate(before) != _at_gate(after)
+        self.may_unblock |= _blocking_facts(before) != _blocking_facts(after)
         if after.retired and not after.live:
             del self.services[name]
             self.departed = {**self.departed, name: after.number}
-            self.gates_moved = True
+            self.may_unblock = True
         for effect in effects:
             if isinstance(effect, e.Report) and not effect.survived:
                 self.judge(after, effect.exit)
@@ -178,17 +180,18 @@ class _Turn:
         chosen = [self.services[name] for name in named if name in self.services]
         live = [service.spec for service in chosen if service.live]
         under_way = [
-            (service.spec.group, service.order.kill_at)
+            (service.spec.group, service.stop_plan.kill_at)
             for service in self.services.values()
-            if service.order and not service.survived and service.spec.name not in named
+            if service.stop_plan and not service.survived and service.spec.name not in named
         ]
-        orders = order.plan(live, self.graph(), request, self.now, under_way)
-        at_once = order.Order(request.reason, 0.0, 0.0, self.now, self.now)
+        plans = order.plan(live, self.graph(), request, self.now, under_way)
+        at_once = order.StopPlan(request.reason, 0.0, 0.0, self.now, self.now)
         for service in chosen:
             name = service.spec.name
-            self.tell(name, e.Ordered(orders.get(name, at_once), request.cause))
+            self.tell(name, e.StopPlanned(plans.get(name, at_once), request.cause))
 
-    def discover(self, run: e.Run) -> None:
+    def discover(self, run: RunId) -> None:
+        """Take in a run that has a keeper but is not in the stored state."""
         known = self.services.get(run.service)
         if run.number <= (known.launched if known else self.departed.get(run.service, 0)):
             return
@@ -219,7 +222,7 @@ class _Turn:
             else:
                 self.services[spec.name] = replace(old, spec=spec)
         self.tell_each([*fresh, *wanted], e.StartAsked())
-        self.gates_moved = True
+        self.may_unblock = True
 
     def graph(self) -> order.Graph:
         services = self.services.values()
@@ -228,8 +231,9 @@ class _Turn:
         mixed = any(service.successor or service.retired for service in services)
         return latest_graph(services) if mixed and order.cycle(running) else running
 
-    def open_gates(self) -> None:
-        if not self.gates_moved:
+    def unblock(self) -> None:
+        """Tell each service that waits to start or to stop, and now may."""
+        if not self.may_unblock:
             return
         services = list(self.services.values())
         if self.strict_until and all(
@@ -242,15 +246,15 @@ class _Turn:
             leaving = {s.spec.group for s in services if s.retired}
             for spec in starting:
                 if unready.isdisjoint(spec.after) and spec.group not in leaving:
-                    self.tell(spec.name, e.Cleared())
+                    self.tell(spec.name, e.Unblocked())
         if stopping := [s.spec for s in services if s.awaits_stop]:
-            busy = {s.spec.group for s in services if s.order and not s.survived}
+            busy = {s.spec.group for s in services if s.stop_plan and not s.survived}
             needed = order.needed_by(busy, self.graph())
-            self.tell_each([s.name for s in stopping if s.group not in needed], e.Cleared())
+            self.tell_each([s.name for s in stopping if s.group not in needed], e.Unblocked())
 
 
-def _at_gate(service: Service) -> tuple[bool, ...]:
-    """All that `open_gates` looks at."""
-    ending = service.order is not None and not service.survived
+def _blocking_facts(service: Service) -> tuple[bool, ...]:
+    """Return the facts about a service on which `unblock` depends."""
+    ending = service.stop_plan is not None and not service.survived
     waits = service.awaits_start, service.awaits_stop
     return service.ready, service.wanted, *waits, ending, service.successor is not None

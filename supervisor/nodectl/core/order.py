@@ -1,4 +1,4 @@
-"""Who starts after whom, and by when each must have stopped."""
+"""The order in which services start and stop, and the deadlines of a stop."""
 
 import graphlib
 from collections.abc import Collection, Iterable, Mapping
@@ -10,7 +10,7 @@ from nodectl.core.spec import ServiceSpec
 KILL_WAIT = 5.0
 """How long SIGKILL gets before what is left is called a survivor."""
 _HANDOVER = 1.0
-"""From one service's SIGKILL to the SIGTERM of what it depends on, at the latest."""
+"""The longest time from one service's SIGKILL to the SIGTERM of what it depends on."""
 
 Graph = Mapping[str, Collection[str]]
 
@@ -23,6 +23,7 @@ class StopRequest(Struct, frozen=True):
 
     @property
     def bare(self) -> bool:
+        """Whether it keeps the configured times."""
         return self.grace is None and self.drain
 
     @property
@@ -30,8 +31,8 @@ class StopRequest(Struct, frozen=True):
         return f"stopped by {self.by}" + (f": {self.reason}" if self.reason else "")
 
 
-class Order(Struct, frozen=True):
-    """One service's share of a stop."""
+class StopPlan(Struct, frozen=True):
+    """The durations and deadlines of one service's stop."""
 
     reason: str
     drain_for: float
@@ -40,10 +41,11 @@ class Order(Struct, frozen=True):
     """The stop signal goes out by then, whatever else is late."""
     kill_at: float
 
-    def joined(self, other: "Order | None") -> "Order":
+    def joined(self, other: "StopPlan | None") -> "StopPlan":
+        """Merge with a stop that is under way. The earlier of each time wins."""
         if other is None:
             return self
-        return Order(
+        return StopPlan(
             other.reason,
             min(self.drain_for, other.drain_for),
             min(self.term_for, other.term_for),
@@ -57,7 +59,7 @@ def graph(specs: Iterable[ServiceSpec]) -> dict[str, tuple[str, ...]]:
 
 
 def stages(after: Graph) -> list[list[str]]:
-    """The groups that can start together, in order. Raises `graphlib.CycleError`."""
+    """Return the groups that can start together, in order. Raises `graphlib.CycleError`."""
     sorter = graphlib.TopologicalSorter(after)
     sorter.prepare()
     found = []
@@ -68,7 +70,7 @@ def stages(after: Graph) -> list[list[str]]:
 
 
 def cycle(after: Graph) -> list[str]:
-    """Groups of which each comes after the next, the last being the first. Empty if none do."""
+    """Return one dependency cycle, with its first group repeated at the end, or an empty list."""
     try:
         graphlib.TopologicalSorter(after).prepare()
     except graphlib.CycleError as error:
@@ -77,7 +79,7 @@ def cycle(after: Graph) -> list[str]:
 
 
 def untangled(after: Graph) -> Graph:
-    """Less one link of each cycle. In the middle of a reload, old and new specs can form them."""
+    """Remove one link of each cycle. During a reload, old and new specs can form cycles."""
     links = {group: list(earlier) for group, earlier in after.items()}
     while found := cycle(links):
         links[found[0]].remove(found[1])
@@ -85,7 +87,7 @@ def untangled(after: Graph) -> Graph:
 
 
 def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
-    """All that these groups come after, directly or not."""
+    """Return all that these groups come after, directly or not."""
     found: set[str] = set()
     pending = list(groups)
     while pending:
@@ -96,7 +98,7 @@ def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
 
 
 def with_needs(specs: Collection[ServiceSpec], names: Iterable[str]) -> list[str]:
-    """These instances, and all that they come after."""
+    """Return these instances, and all that they come after."""
     named = set(names)
     needed = needed_by({spec.group for spec in specs if spec.name in named}, graph(specs))
     return [spec.name for spec in specs if spec.name in named or spec.group in needed]
@@ -108,8 +110,8 @@ def plan(
     request: StopRequest,
     now: float,
     under_way: Iterable[tuple[str, float]] = (),
-) -> dict[str, Order]:
-    """Give each of `specs` its latest times, so that they hold with nobody watching.
+) -> dict[str, StopPlan]:
+    """Plan the stop of each of `specs`, with deadlines that hold even if no daemon watches.
 
     `under_way` has the group and the time of SIGKILL of each other service that is stopping.
     """
@@ -126,7 +128,7 @@ def plan(
     gone: dict[str, float] = {}
     for group, kill_at in under_way:
         gone[group] = max(gone.get(group, now), kill_at + _HANDOVER)
-    orders = {}
+    plans = {}
     turn: dict[str, float] = {}
     for group in (group for stage in reversed(stages(after)) for group in stage):
         begin = turn.get(group, now)
@@ -134,13 +136,13 @@ def plan(
         for spec in members.get(group, ()):
             drain_for = spec.stop.drain_timeout if spec.drains and request.drain else 0.0
             kill_at = begin + drain_for + spec.stop.timeout
-            orders[spec.name] = Order(
+            plans[spec.name] = StopPlan(
                 request.reason, drain_for, spec.stop.timeout, begin + drain_for, kill_at
             )
             end = max(end, kill_at + _HANDOVER)
         for earlier in after.get(group, ()):
             turn[earlier] = max(turn.get(earlier, now), end)
-    return orders
+    return plans
 
 
 def _within(
@@ -150,10 +152,11 @@ def _within(
     now: float,
     awaited: set[str],
     after: Graph,
-) -> Order:
-    # One that holds up others keeps its own timeout, or it could use up the time of their drain.
+) -> StopPlan:
+    """Plan one service's stop so that it fits into `grace`."""
+    # A service that others wait for keeps its own timeout, so that they have time to drain.
     holds_up = bool(spec.after and awaited & needed_by([spec.group], after))
-    return Order(
+    return StopPlan(
         request.reason,
         drain_for=grace if spec.drains and request.drain else 0.0,
         term_for=spec.stop.timeout if holds_up else grace,
@@ -163,6 +166,6 @@ def _within(
 
 
 def longest_stop(specs: Collection[ServiceSpec]) -> float:
-    """From a bare stop to its last SIGKILL."""
-    orders = plan(specs, untangled(graph(specs)), StopRequest(by=""), 0.0)
-    return max((order.kill_at for order in orders.values()), default=0.0)
+    """Return the longest time from a stop with no options to its last SIGKILL."""
+    plans = plan(specs, untangled(graph(specs)), StopRequest(by=""), 0.0)
+    return max((one.kill_at for one in plans.values()), default=0.0)

@@ -11,13 +11,14 @@ The rules:
 
 import enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from nodectl.core import events as e
 from nodectl.core import exits, text
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import KILL_WAIT, Order
+from nodectl.core.ids import RunId
+from nodectl.core.order import KILL_WAIT, StopPlan
 from nodectl.core.spec import ServiceSpec
 
 
@@ -38,10 +39,15 @@ UP = frozenset({Phase.STARTING, Phase.RUNNING})
 LADDER = frozenset({Phase.DRAINING, Phase.TERMINATING, Phase.KILLING})
 LIVE = UP | LADDER
 
-_SECOND_LOOK = 1.0
+INACTIVE = frozenset({Phase.STOPPED, Phase.DONE, Phase.FAILED})
+
+_ADOPTION_WAIT = 1.0
+"""How long a new daemon waits for a keeper's journal before it reports survivors."""
 
 
 class Service(Struct, frozen=True, omit_defaults=True):
+    """A service and the phase of its current run. `core/run.py` has what was seen of that run."""
+
     spec: ServiceSpec
     wanted: bool = False
     phase: Phase = Phase.STOPPED
@@ -53,33 +59,34 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """Why it is not ready, where the phase does not say."""
 
     number: int = 0
-    """Of the current run, or the last."""
+    """The number of the current run, or of the last."""
     preparing: bool = False
     began: float = 0.0
     pid: int | None = None
     exit: Exit | None = None
-    order: Order | None = None
+    stop_plan: StopPlan | None = field(default=None, name="order")
     steps: dict[str, float] = {}
     survived: bool = False
+    """A process of this run has outlasted SIGKILL."""
     again: bool = False
     """A start was asked for while this run was ending, so another follows whatever the policy."""
 
     last_exit: Exit | None = None
     restarts: int = 0
     streak: int = 0
-    """Short runs in a row."""
+    """How many runs in a row were too short to reset the backoff."""
     successor: ServiceSpec | None = None
-    """Takes the place of `spec` when this run is gone."""
+    """The spec from a reload, which replaces `spec` when this run is gone."""
     retired: bool = False
-    """Leaves the node when this run is gone."""
+    """A reload removed the service, so it leaves the node when this run is gone."""
 
     @property
-    def run(self) -> e.Run:
-        return e.Run(self.spec.name, self.number)
+    def run(self) -> RunId:
+        return RunId(self.spec.name, self.number)
 
     @property
     def launched(self) -> int:
-        """No run with a higher number is known to have been launched."""
+        """The number of the last run that is known to have been launched."""
         return self.number - self.preparing
 
     @property
@@ -87,12 +94,22 @@ class Service(Struct, frozen=True, omit_defaults=True):
         return self.phase in LIVE
 
     @property
+    def has_run(self) -> bool:
+        """Whether a run is being prepared or has processes."""
+        return self.live or self.preparing
+
+    @property
+    def serving(self) -> bool:
+        """Whether the run is up, and no stop of it has begun."""
+        return self.phase in UP and self.stop_plan is None
+
+    @property
     def awaits_start(self) -> bool:
         return self.phase is Phase.WAITING and not self.preparing
 
     @property
     def awaits_stop(self) -> bool:
-        return self.order is not None and self.phase in UP
+        return self.stop_plan is not None and self.phase in UP
 
 
 Step = tuple[Service, list[e.Effect]]
@@ -100,26 +117,28 @@ Step = tuple[Service, list[e.Effect]]
 
 def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
     if isinstance(event, e.RunEvent):
-        current = event.run.number == service.number and (service.live or service.preparing)
+        current = event.run.number == service.number and service.has_run
         return _step_run(service, event, now) if current else (service, [])
     match event:
         case e.StartAsked():
             return _want(service, now), []
-        case e.Ordered(order, cause):
-            return _stop(replace(service, wanted=False), order, Exit(Kind.ASKED, cause), now)
-        case e.Cleared() if service.awaits_start:
+        case e.StopPlanned(plan, cause):
+            return _stop(replace(service, wanted=False), plan, Exit(Kind.ASKED, cause), now)
+        case e.Unblocked() if service.awaits_start:
             service = replace(service, number=service.number + 1, preparing=True, began=now)
             return service, [e.Prepare(service.run)]
-        case e.Cleared() if service.order and service.awaits_stop:
-            return _begin_ladder(service, service.order, now)
+        case e.Unblocked() if service.stop_plan and service.awaits_stop:
+            return _begin_ladder(service, service.stop_plan, now)
         case e.TimePassed() if service.timer is not None and now >= service.timer:
             return _time_up(service, now)
         case e.Discovered(run) if run.number > service.launched:
-            service = replace(_without_run(service), number=run.number, began=now, wanted=True)
+            restarts = service.restarts + (service.phase is Phase.BACKOFF)
+            service = replace(_without_run(service), number=run.number, restarts=restarts)
+            service = replace(service, began=now, wanted=True)
             return replace(service, phase=Phase.STARTING, since=now, timer=None, steps={}), []
         case e.Resumed() if service.phase is Phase.KILLING:
-            # It may have gone while no daemon watched: its keeper must be heard first.
-            timer = max(service.timer or now, now + _SECOND_LOOK)
+            # The run may have ended while no daemon watched, so wait for its keeper's journal.
+            timer = max(service.timer or now, now + _ADOPTION_WAIT)
             return replace(service, survived=False, timer=timer), [e.Kill(service.run)]
         case e.Resumed():
             return service, _standing_effects(service)
@@ -127,7 +146,6 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
 
 
 def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
-    serving = service.phase in UP and service.order is None
     match event:
         case e.Delayed(why=why) if service.preparing:
             return replace(service, why_not=why), []
@@ -138,15 +156,15 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
             return _close_run(replace(service, began=now), ended, now)
         case e.LeaderFound(pid=pid) if service.live:
             return replace(service, pid=pid), []
-        case e.BecameReady() if serving:
+        case e.BecameReady() if service.serving:
             service = replace(service, ready=True, was_ready=True, why_not="")
             return _enter(service, Phase.RUNNING, now), []
-        case e.BecameUnready(why=why) if serving:
+        case e.BecameUnready(why=why) if service.serving:
             return replace(service, ready=False, why_not=why), []
         case e.Ended(exit=ended):
             return _sweep(service, ended, now)
-        case e.Drained() if service.order and service.phase is Phase.DRAINING:
-            return _terminate(service, service.order, now)
+        case e.Drained() if service.stop_plan and service.phase is Phase.DRAINING:
+            return _terminate(service, service.stop_plan, now)
         case e.Emptied() if service.live:
             return _close_run(service, service.exit or Exit(Kind.LOST, "ended unseen"), now)
     return service, []
@@ -168,29 +186,30 @@ def _want(service: Service, now: float) -> Service:
     if service.retired:
         return service
     if service.live or service.phase is Phase.WAITING or service.ready:
-        return replace(service, wanted=True, again=service.order is not None)
+        return replace(service, wanted=True, again=service.stop_plan is not None)
     return _enter(replace(service, wanted=True, streak=0), Phase.WAITING, now)
 
 
 # The ladder
 
 
-def _stop(service: Service, order: Order, cause: Exit, now: float) -> Step:
+def _stop(service: Service, plan: StopPlan, cause: Exit, now: float) -> Step:
     if not service.live:
         effects: list[e.Effect] = [e.Abandon(service.run)] if service.preparing else []
         return _enter(_without_run(service), Phase.STOPPED, now), effects
-    order = order.joined(service.order)
-    service = replace(service, order=order, exit=service.exit or cause, ready=False, why_not="")
+    plan = plan.joined(service.stop_plan)
+    service = replace(service, stop_plan=plan, exit=service.exit or cause, ready=False, why_not="")
     if service.phase is Phase.KILLING:
         return service, []
-    if service.phase is Phase.TERMINATING or now >= order.kill_at:
-        return _terminate(service, order, now)
-    if service.phase is Phase.DRAINING and (now >= order.term_at or not order.drain_for):
-        return _terminate(service, order, now)
-    return replace(service, timer=order.term_at), [e.Forewarn(service.run, order)]
+    if service.phase is Phase.TERMINATING or now >= plan.kill_at:
+        return _terminate(service, plan, now)
+    if service.phase is Phase.DRAINING and (now >= plan.term_at or not plan.drain_for):
+        return _terminate(service, plan, now)
+    return replace(service, timer=plan.term_at), [e.ArmDeadlines(service.run, plan)]
 
 
 def _sweep(service: Service, ended: Exit, now: float) -> Step:
+    """Record how the run ended, and stop the processes that it left."""
     first = service.exit or ended
     if first.code is None and first.signal is None:
         first = replace(first, code=ended.code, signal=ended.signal)
@@ -198,32 +217,32 @@ def _sweep(service: Service, ended: Exit, now: float) -> Step:
     if service.phase in (Phase.TERMINATING, Phase.KILLING):
         return service, []
     timeout = service.spec.stop.timeout
-    order = service.order or Order(first.cause, 0.0, timeout, now, now + timeout)
-    return _terminate(service, order, now)
+    plan = service.stop_plan or StopPlan(first.cause, 0.0, timeout, now, now + timeout)
+    return _terminate(service, plan, now)
 
 
-def _begin_ladder(service: Service, order: Order, now: float) -> Step:
+def _begin_ladder(service: Service, plan: StopPlan, now: float) -> Step:
     # A service that has never been ready has taken no work.
-    if service.phase is Phase.STARTING or not order.drain_for or now >= order.term_at:
-        return _terminate(service, order, now)
-    order = _brought_forward(order, now + order.drain_for)
-    service = _enter(replace(service, order=order), Phase.DRAINING, now, order.term_at)
-    return service, [e.Forewarn(service.run, order), e.Drain(service.run, order)]
+    if service.phase is Phase.STARTING or not plan.drain_for or now >= plan.term_at:
+        return _terminate(service, plan, now)
+    plan = _brought_forward(plan, now + plan.drain_for)
+    service = _enter(replace(service, stop_plan=plan), Phase.DRAINING, now, plan.term_at)
+    return service, [e.ArmDeadlines(service.run, plan), e.Drain(service.run, plan)]
 
 
-def _terminate(service: Service, order: Order, now: float) -> Step:
-    order = _brought_forward(order, now) if service.phase is not Phase.TERMINATING else order
-    service = replace(service, order=order)
-    if now >= order.kill_at:
+def _terminate(service: Service, plan: StopPlan, now: float) -> Step:
+    plan = _brought_forward(plan, now) if service.phase is not Phase.TERMINATING else plan
+    service = replace(service, stop_plan=plan)
+    if now >= plan.kill_at:
         return _enter(service, Phase.KILLING, now, now + KILL_WAIT), [e.Kill(service.run)]
-    service = _enter(service, Phase.TERMINATING, now, order.kill_at)
-    return service, [e.Terminate(service.run, order)]
+    service = _enter(service, Phase.TERMINATING, now, plan.kill_at)
+    return service, [e.Terminate(service.run, plan)]
 
 
-def _brought_forward(order: Order, term_at: float) -> Order:
-    if term_at > order.term_at:
-        return order
-    return replace(order, term_at=term_at, kill_at=min(order.kill_at, term_at + order.term_for))
+def _brought_forward(plan: StopPlan, term_at: float) -> StopPlan:
+    if term_at > plan.term_at:
+        return plan
+    return replace(plan, term_at=term_at, kill_at=min(plan.kill_at, term_at + plan.term_for))
 
 
 def _time_up(service: Service, now: float) -> Step:
@@ -232,21 +251,22 @@ def _time_up(service: Service, now: float) -> Step:
     if service.phase is Phase.KILLING and service.exit:
         report = e.Report(service.run, service.exit, _steps(service, now), survived=True)
         return replace(service, survived=True, timer=None), [report]
-    return _terminate(service, service.order, now) if service.order else (service, [])
+    return _terminate(service, service.stop_plan, now) if service.stop_plan else (service, [])
 
 
 def _standing_effects(service: Service) -> list[e.Effect]:
-    run, order = service.run, service.order
+    """Return the effects that are under way in this state, which a new daemon must take up."""
+    run, plan = service.run, service.stop_plan
     if service.preparing:
         return [e.Prepare(run)]
-    if order is None:
+    if plan is None:
         return []
     match service.phase:
         case Phase.DRAINING:
-            return [e.Forewarn(run, order), e.Drain(run, order)]
+            return [e.ArmDeadlines(run, plan), e.Drain(run, plan)]
         case Phase.TERMINATING:
-            return [e.Terminate(run, order)]
-    return [e.Forewarn(run, order)]
+            return [e.Terminate(run, plan)]
+    return [e.ArmDeadlines(run, plan)]
 
 
 # After a run
@@ -260,7 +280,7 @@ def _without_run(service: Service) -> Service:
         preparing=False,
         pid=None,
         exit=None,
-        order=None,
+        stop_plan=None,
         ready=False,
         why_not="",
         survived=False,
@@ -279,6 +299,7 @@ def _close_run(service: Service, ended: Exit, now: float) -> Step:
 
 
 def _decide(service: Service, ended: Exit, again: bool, now: float) -> Service:
+    """Choose what follows a run: a restart, a backoff or rest."""
     spec = service.spec
     if not service.wanted:
         return _enter(service, Phase.STOPPED, now)

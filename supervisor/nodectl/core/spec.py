@@ -55,26 +55,26 @@ class RaySpec(Struct, frozen=True):
     address: str | None = None
     """The head to join. Without one, this node is the head."""
     private: bool = False
-    """A head that nobody asked for by name: on loopback, at any free port."""
+    """The head of a bare `start`: on loopback, at any free port."""
     watch: Timing = Timing(interval=2.0, timeout=5.0, failures=6)
     retention: float | None = None
 
 
 class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     name: str
-    """Of this instance: `api.0`."""
+    """The name of this instance, such as `api.0`."""
     group: str
-    """Of all its replicas: `api`."""
+    """The name that all its replicas share, such as `api`."""
     command: tuple[str, ...]
     env: dict[str, str] = {}
-    """Laid over the node's environment."""
+    """Variables that are added to the node's environment."""
     directory: str = "/"
     user: Account | None = None
     umask: int | None = None
     limits: dict[str, int | None] = {}
-    """By rlimit name. None is the hard limit."""
+    """Resource limits by name. None stands for the hard limit."""
     cgroup_limits: dict[str, str] = {}
-    """By cgroup file."""
+    """The content of each cgroup file that sets a limit."""
     log: LogCap = LogCap()
     attached: bool = False
     """It is the COMMAND of `run`, and shares the launcher's standard streams."""
@@ -99,7 +99,7 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
 
 
 POLICY = frozenset({"after", "essential", "required", "restart", "backoff", "stop"})
-"""The fields that can change under a running process."""
+"""The fields that a reload can change without a restart."""
 
 
 class NodeSpec(Struct, frozen=True):

@@ -34,7 +34,7 @@ _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """At first use, which `status` never comes to."""
+    """Compile at first use, so that `status`, which masks nothing, starts sooner."""
     return re.compile(pattern, re.IGNORECASE | re.DOTALL)
 
 
@@ -46,7 +46,7 @@ def mask(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that cannot move the cursor, colour or retitle a terminal."""
+    """Return one line that cannot move the cursor, colour or retitle a terminal."""
     if text.isprintable():
         return text
     text = _COLOUR.sub("", text).replace("\t", " ")
@@ -70,7 +70,7 @@ def command_line(argv: Sequence[str]) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    import difflib  # Only a mistake pays for it.
+    import difflib  # Imported here, since only a mistyped name needs it.
 
     spellings = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), spellings, 1)
@@ -82,7 +82,7 @@ def no_such_service(word: str, known: Iterable[str]) -> str:
 
 
 def last_lines(output: str, most: int = 20) -> list[str]:
-    # Of a line that a progress bar has rewritten, only the last state.
+    # Where a progress bar has rewritten a line, keep only its last state.
     lines = [line.rstrip().rpartition("\r")[2] for line in output.split("\n") if line.strip()]
     return [shorten(mask(printable(line[:2000])), 400) for line in lines[-most:]]
 

@@ -83,7 +83,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def name(value: str) -> str:
-    """A node's or a service's name, which becomes part of paths and socket addresses."""
+    """Check a node's or a service's name, which becomes part of paths and socket addresses."""
     if not _NAME.fullmatch(value) or len(value.encode()) > _LONGEST_NAME:
         raise ValueError(
             f"{value!r} is not a valid name"

@@ -1,28 +1,20 @@
-"""How a kind of service is launched, probed, drained and stopped. This is the plain kind."""
+"""The two interfaces between the engine and a kind of service.
 
-import asyncio
-import time
-from typing import TYPE_CHECKING, Any
+A `Driver` knows how one kind of service is launched, probed, drained and stopped. It sees its run
+through a `RunContext` alone. It may be replaced at any moment, along with the daemon, so whatever
+it must remember goes into the run's record.
+"""
 
-from msgspec.structs import replace
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from nodectl.core import events as e
-from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import Order
-from nodectl.core.spec import Probe
-from nodectl.engine import probes
-from nodectl.engine.keepers import exit_of
-from nodectl.engine.probes import ProbeError
-from nodectl.host.procfs import Process
-from nodectl.host.wire import Message
-
-if TYPE_CHECKING:
-    from nodectl.engine.runner import Runner
-
-SETTLE = 0.3
-"""A service without a readiness probe is ready once it has lived this long."""
-_FIRST_PROBE_GAP = 0.05
+from nodectl.core.ids import RunId
+from nodectl.core.order import StopPlan
+from nodectl.core.run import HelperResult, Member, Run
+from nodectl.core.service import Service
+from nodectl.host.protocol import Exited, Reaped, Wave
 
 
 class RefusedError(Exception):
@@ -32,164 +24,100 @@ class RefusedError(Exception):
         self.exit = Exit(kind, cause)
 
 
-class Driver:
-    """One for each run. Another kind of service overrides what it does differently."""
+class Command(NamedTuple):
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    """Variables to add to the service's own."""
 
-    def __init__(self, runner: "Runner") -> None:
-        self.runner = runner
-        self.run = runner.run
-        self.post = runner.engine.post
-        self.holding = ""
-        """What the drain waits for."""
 
-    # Launching
+class RunContext(Protocol):
+    run: RunId
 
-    async def prepare(self) -> None:
+    # What is known
+
+    @property
+    def service(self) -> Service: ...
+
+    @property
+    def state(self) -> Run:
+        """The run's stored record."""
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that the run's processes get."""
+
+    def members(self) -> list[Member]:
+        """Return the run's live processes, parents first."""
+
+    def output(self, most: int) -> str:
+        """Return up to `most` of the last bytes that the run wrote."""
+
+    def take_watchdog(self) -> bool:
+        """Return whether the run has sent WATCHDOG=1 since the last call."""
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for a condition on `service` or `state`. Return whether it came true in time."""
+
+    # Reporting
+
+    def save(self, state: Run) -> None:
+        """Replace the record. Probes that are no longer due are cancelled, and new ones start."""
+
+    def post(self, event: e.RunEvent) -> None:
+        """Tell the core."""
+
+    def record(self, kind: str, message: str) -> None:
+        """Add an event to the history."""
+
+    def give_up(self, ended: Exit) -> None:
+        """End a run that lives but does not work, after saving the evidence."""
+
+    # Acting
+
+    def track(self, labels: Mapping[int, str]) -> None:
+        """Have the exits of these orphans of the run passed to `Driver.judge`."""
+
+    def signal(self, plan: StopPlan, waves: list[Wave] | None = None) -> None:
+        """Send the stop signal now, and SIGKILL at the plan's deadline."""
+
+    def has_helper(self, purpose: str) -> bool:
+        """Return whether such a helper was started, by any daemon, and not dismissed."""
+
+    async def run_helper(
+        self, purpose: str, command: Command, until: float, *, discard_stdout: bool = False
+    ) -> HelperResult:
+        """Run a command beside the run, at most until a time. It runs once until dismissed."""
+
+    async def dismiss_helper(self, purpose: str) -> None:
+        """Forget a helper that has ended, once all that followed from its result is stored."""
+
+
+class Driver(Protocol):
+    async def prepare(self) -> Command:
         """Wait until the run can be launched, or raise `RefusedError`."""
 
-    def command(self) -> tuple[tuple[str, ...], dict[str, str]]:
-        """The arguments, and variables to lay over the node's."""
-        spec = self.runner.spec
-        env = self.runner.environment()
-        if spec.live and spec.live.kind == "notify":
-            env["WATCHDOG_USEC"] = str(int(spec.live.timing.interval * 1e6))
-        return spec.command, env
+    def probes_due(self) -> set[str]:
+        """Return the names of the probes that should be running now."""
 
-    # Watching
+    async def probe(self, name: str) -> None:
+        """Run one of those. It is cancelled when it is no longer due."""
 
-    async def watch(self) -> None:
-        """Runs from the launch until the run begins to end, and posts its readiness."""
-        spec = self.runner.spec
-        if spec.type == "oneshot":
-            return
-        if spec.type == "forking":
-            await self.runner.leader_finished.wait()
-            members = self.runner.members()
-            self.post(e.LeaderFound(self.run, members[0].pid if members else None))
-        await self._await_ready(spec.ready)
-        self.post(e.BecameReady(self.run))
-        async with asyncio.TaskGroup() as watchers:
-            if spec.ready and spec.ready.kind != "notify":
-                watchers.create_task(self._watch_readiness(spec.ready))
-            if spec.live:
-                watchers.create_task(self._watch_liveness(spec.live))
+    async def judge(self, exited: Exited) -> Exit | None:
+        """Return how an exit of the leader or a tracked process ends the run, if it does."""
 
-    async def _await_ready(self, probe: Probe | None) -> None:
-        if self.runner.service.ready:  # Adopted.
-            return
-        if probe is None:
-            await asyncio.sleep(SETTLE)
-        elif probe.kind == "notify":
-            self.post(e.BecameUnready(self.run, "it has not sent READY=1"))
-            await self.runner.notified.wait()
-        else:
-            gap = _FIRST_PROBE_GAP
-            while fault := await self._ask(probe):
-                self.post(e.BecameUnready(self.run, fault))
-                await asyncio.sleep(min(gap, probe.timing.interval))
-                gap = min(gap * 1.3, probe.timing.interval)
+    async def drain(self, plan: StopPlan) -> str | None:
+        """Let running work finish. Return why that could not be done, if it could not."""
 
-    async def _watch_readiness(self, probe: Probe) -> None:
-        while True:
-            self.post(e.BecameUnready(self.run, await self._await_failures(probe)))
-            await self._await_ready(probe)
-            self.post(e.BecameReady(self.run))
+    def terminate(self, plan: StopPlan) -> None:
+        """Send the stop signal. This is called again whenever the plan or the daemon changes."""
 
-    async def _watch_liveness(self, probe: Probe) -> None:
-        fault = await self._await_failures(probe)
-        times = text.counted(probe.timing.failures, "time")
-        await self.runner.give_up(f"failed its liveness probe {times} in a row ({fault})")
-
-    async def _await_failures(self, probe: Probe) -> str:
-        """Probe, one at a time, until enough in a row have failed. Return the last fault."""
-        failures = 0
-        while True:
-            await asyncio.sleep(probe.timing.interval)
-            fault = await self._ask(probe)
-            failures = failures + 1 if fault else 0
-            if fault and failures >= probe.timing.failures:
-                return fault
-
-    async def _ask(self, probe: Probe) -> str | None:
-        """Why the probe failed, if it did."""
-        try:
-            if probe.kind == "exec":
-                await self._ask_command(probe)
-            elif probe.kind == "notify":
-                if not self.runner.take_watchdog():
-                    raise ProbeError("no WATCHDOG=1")
-            else:
-                async with asyncio.timeout(probe.timing.timeout):
-                    await _NETWORK_PROBES[probe.kind](*probe.target)
-        except ProbeError as error:
-            return text.printable(f"{probe.kind} probe: {error}")
-        except TimeoutError:
-            return f"{probe.kind} probe: no answer in {text.duration(probe.timing.timeout)}"
-        return None
-
-    async def _ask_command(self, probe: Probe) -> None:
-        result = await self.runner.run_helper(probe.target, time.monotonic() + probe.timing.timeout)
-        if result.exit.kind is not Kind.FINISHED:
-            raise ProbeError(": ".join([result.exit.cause, *text.last_lines(result.output, 1)]))
-
-    async def judge(self, exited: Message) -> Exit | None:
-        """What a watched process's exit means for the run. None: it goes on."""
-        ended = exit_of(exited)
-        forked = self.runner.spec.type == "forking" and ended.kind is Kind.FINISHED
-        return None if forked else ended
-
-    async def finish(self, last: Message | None) -> Exit:
-        """Tidy up after the last process. Return how the run ended, unless that is known."""
-        if last is None:
-            return Exit(Kind.CRASHED, "left no process running")
-        ended = exit_of(last)
-        return replace(ended, cause=f"its last process {ended.cause}")
+    async def finish(self, last: Reaped | None, proved: bool) -> Exit:
+        """Tidy up after the last process. Return how the run ended, in case nothing else has."""
 
     def close(self) -> None:
-        """The run is over, launched or not."""
+        """Release what the driver holds. The run is over, whether or not it was launched."""
 
-    # Stopping
-
-    async def drain(self, order: Order) -> None:
-        spec = self.runner.spec
-        self.holding = text.command_line(spec.stop.drain)
-        env = {"NODECTL_STOP_REASON": order.reason}
-        result = await self.runner.run_helper(spec.stop.drain, order.term_at, "drain", env)
-        if result.exit.kind is not Kind.FINISHED:
-            words = [f"the drain command {result.exit.cause}", *text.last_lines(result.output, 1)]
-            self.runner.drain_failed(": ".join(words))
-
-    def terminate(self, order: Order) -> None:
-        self.runner.kept.stop(self.runner.spec.stop.signal, order.term_at, order.kill_at)
-
-    # Telling
-
-    def roles(self, members: list[Process]) -> dict[int, str]:
-        keeper = self.runner.kept.keeper
-        return {
-            process.pid: "leader"
-            if process.pid == self.runner.service.pid
-            else "orphan"
-            if keeper and process.ppid == keeper[0]
-            else "child"
-            for process in members
-        }
+    def roles(self, members: Sequence[Member]) -> dict[int, str]:
+        """Return the role of each PID, for `ps`."""
 
     def exports(self) -> dict[str, str]:
-        """Variables for the services that come after this one."""
-        return {}
-
-    def facts(self) -> dict[str, Any]:
-        """What `status` adds under the service's name."""
-        return {}
-
-    def warnings(self) -> list[str]:
-        """What makes the node degraded."""
-        return []
-
-
-_NETWORK_PROBES: dict[str, Any] = {
-    "http": probes.http,
-    "tcp": probes.tcp,
-    "grpc": probes.grpc_health,
-}
+        """Return variables for the services that come after this one."""

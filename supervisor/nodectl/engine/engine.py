@@ -2,124 +2,142 @@
 
 import asyncio
 import collections
-import contextlib
-import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 from nodectl.core import events as e
+from nodectl.core import health, order
 from nodectl.core import node as core
-from nodectl.core import order
-from nodectl.core.order import StopRequest
+from nodectl.core.ids import RunId
 from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
-from nodectl.engine import reports
-from nodectl.engine.driver import Driver
+from nodectl.engine.connections import LauncherConnection
+from nodectl.engine.context import Shared
+from nodectl.engine.driver import Driver, RunContext
+from nodectl.engine.helpers import Helpers
 from nodectl.engine.keepers import Keepers
-from nodectl.engine.links import LauncherLink
+from nodectl.engine.observers import Observers
+from nodectl.engine.recorder import Recorder, request_event
 from nodectl.engine.runner import Runner
-from nodectl.host import procfs, records
+from nodectl.engine.storage import Storage
+from nodectl.engine.tasks import Changes, Tasks
 from nodectl.host.folder import Folder
-from nodectl.host.launcher import Handover
-from nodectl.host.procfs import Identity
-from nodectl.host.wire import Message
-from nodectl.store import history
-from nodectl.store import state as stored
-from nodectl.store.state import State, Tally
-
-T = TypeVar("T")
-
-_SAVE_AFTER = 0.05
-_SYNC_AFTER = 1.0
-_RETRY_SAVE_AFTER = 2.0
+from nodectl.host.protocol import Handover
+from nodectl.store.state import State
 
 
 class Engine:
+    """Until `resume` is called, it takes in events, but launches, probes and signals nothing."""
+
     def __init__(
         self,
-        folder: Folder,
         state: State,
-        launcher: LauncherLink,
+        launcher: LauncherConnection,
         handover: Handover,
-        make_driver: Callable[[Runner], Driver],
+        make_driver: Callable[[RunContext], Driver],
     ) -> None:
-        self.folder = folder
         self.state = state
         self.launcher = launcher
-        self.make_driver = make_driver
-        self.keepers = Keepers(folder, launcher, state.launch, handover, self.warn)
+        self.folder = Folder(handover["folder"])
+        self.tasks = Tasks()
+        self.changes = Changes()
+        """Announces every change of what others can see of the node."""
+        self.recorder = Recorder(self.folder.events, state)
+        self.storage = Storage(self.folder.node, state, self.recorder)
+        self.observers = Observers(self.recorder, self.changes)
+        self.keepers = Keepers(self.folder, launcher, state.launch, handover, self.recorder.warn)
+        self.helpers = Helpers(self.keepers, self.tasks)
         self.runners: dict[str, Runner] = {}
-        self.revision = 0
-        """Counts changes, for whoever caches something about the node."""
-        self.on_output: Callable[[str], None] = lambda service: None
-        self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Done when a task has failed, after which nothing here can be trusted."""
-        self._loop = asyncio.get_running_loop()
+        """By service."""
+        self._shared = Shared(
+            self.storage,
+            self.recorder,
+            self.keepers,
+            self.helpers,
+            self.tasks,
+            self.changes,
+            self.post,
+            self._exports_for,
+            self.observers.on_output,
+        )
+        self._make_driver = make_driver
         self._mailbox: collections.deque[e.NodeEvent] = collections.deque()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._changed = asyncio.Event()
-        self._history = history.Writer(folder.events)
-        self._listeners: list[Callable[[history.Event], None]] = []
-        self._heard_until = state.heard_until
-        self._saving: asyncio.TimerHandle | None = None
-        self._syncing: asyncio.TimerHandle | None = None
-        self._save_cost = 0.0
-        self._finished_runs: list[str] = []
-        self._held = True
-        self._closed = False
+        self.resumed = False
 
     @property
     def node(self) -> core.Node:
         return self.state.node
 
+    def resume(self) -> None:
+        self.resumed = True
+        for service in self.node.services.values():
+            self._arm(service)
+        if self.node.shutdown:
+            self._announce_shutdown()
+        self.post(e.Resumed())
+        for runner in self.runners.values():
+            runner.allow_probes()
+        self.tell_budget()
+
+    def tell_budget(self) -> None:
+        specs = [service.spec for service in self.node.services.values()]
+        self.launcher.send({"type": "budget", "seconds": order.longest_stop(specs)})
+
     # Events in
 
     def post(self, event: e.NodeEvent) -> None:
         self._mailbox.append(event)
-        if len(self._mailbox) > 1:  # We were called by an effect: the loop below will get to it.
+        if len(self._mailbox) > 1:  # An effect has called us, and the loop below will get to it.
             return
         try:
             while self._mailbox:
                 self._step(self._mailbox[0])
                 self._mailbox.popleft()
         except Exception as error:
-            self._break(error)
+            self.tasks.fail(error)
 
     def _step(self, event: e.NodeEvent) -> None:
         before = self.node
         outcome = core.step(before, event, time.monotonic())
         self.state.node = outcome.node
-        if outcome.node.shutdown and (not before.shutdown or isinstance(event, e.ShutdownAsked)):
-            self._announce_shutdown(first=not before.shutdown)
-        if not self._held:
-            for effect in outcome.effects:
-                self._perform(effect)
+        if (shutdown := outcome.node.shutdown) and not before.shutdown:
+            self.recorder.add_once(request_event("stop", "the node", shutdown.request))
+        if shutdown and (not before.shutdown or isinstance(event, e.ShutdownAsked)):
+            self._announce_shutdown()
+        for effect in outcome.effects:
+            self._perform(effect)
         for old, new in outcome.changes:
-            self._arm(new)
-            reports.note_change(self, old, new)
-        self.touch()
+            self._note_change(old, new)
+        if outcome.changes or not isinstance(event, e.RunEvent):
+            self.changes.announce()
+            self.storage.touch()
         if before.strict_until and not outcome.node.strict_until:
-            self.save()  # Or a new daemon would take the next crash for a failed start.
+            self.storage.save()  # So that a new daemon does not take a crash for a failed start.
 
-    def _announce_shutdown(self, first: bool) -> None:
-        times = [s.order.kill_at for s in self.node.services.values() if s.order]
+    def _note_change(self, old: Service, new: Service) -> None:
+        self._arm(new)
+        if told := health.transition(old, new):
+            self.recorder.of_run(new.run, *told)
+        if (runner := self.runners.get(new.spec.name)) and runner.run == new.run:
+            runner.on_change(old, new)
+
+    def _announce_shutdown(self) -> None:
+        times = [s.stop_plan.kill_at for s in self.node.services.values() if s.stop_plan]
         kill_at = max([*times, time.monotonic()])
-        self.launcher.send("stopping", kill_at=kill_at)
-        seconds = kill_at - time.monotonic() + 2 * order.KILL_WAIT
-        self.launcher.send("notify", text=f"STOPPING=1\nEXTEND_TIMEOUT_USEC={int(seconds * 1e6)}")
-        if first and (shutdown := self.node.shutdown):
-            self.record_request("stop", "the node", shutdown.request)
+        self.launcher.send({"type": "stopping", "kill_at": kill_at})
+        microseconds = int((kill_at - time.monotonic() + 2 * order.KILL_WAIT) * 1e6)
+        text = f"STOPPING=1\nEXTEND_TIMEOUT_USEC={microseconds}"
+        self.launcher.send({"type": "notify", "text": text})
 
     def _arm(self, service: Service) -> None:
         name = service.spec.name
         if timer := self._timers.pop(name, None):
             timer.cancel()
-        if service.timer is not None:
-            # The loop's clock is coarser than ours, and a timer that fires early is dropped.
+        if service.timer is not None and self.resumed:
+            # The loop's clock is coarser than ours, and the core drops a timer that fires early.
             wait = service.timer - time.monotonic() + 0.002
-            self._timers[name] = self._loop.call_later(wait, self._ring, name)
+            self._timers[name] = asyncio.get_running_loop().call_later(wait, self._ring, name)
 
     def _ring(self, name: str) -> None:
         self.post(e.TimePassed(name))
@@ -133,188 +151,38 @@ class Engine:
         if isinstance(effect, e.Prepare):
             if not (service := self.node.services.get(name)) or service.run != effect.run:
                 return
-            self.runners[name] = Runner(self, service)
+            self.runner_for(service)
         if not (runner := self.runners.get(name)) or runner.run != effect.run:
             return
-        runner.perform(effect)
-        if isinstance(effect, e.Report):
-            reports.note_end(runner, effect)
+        if self.resumed or isinstance(effect, e.Report):  # `Resumed` brings the others again.
+            runner.perform(effect)
         if isinstance(effect, e.Abandon) or (isinstance(effect, e.Report) and not effect.survived):
-            self.runners.pop(name).close()
-            self.state.notes.pop(str(effect.run), None)
-            self._finished_runs.append(str(effect.run))
+            self._close(runner)
 
-    # Taking over
+    def runner_for(self, service: Service) -> Runner:
+        """Return the runner of the service's current run, which is made if need be."""
+        if earlier := self.runners.get(service.spec.name):
+            if earlier.run == service.run:
+                return earlier
+            self._close(earlier)
+        runner = self.runners[service.spec.name] = Runner(self._shared, service, self._make_driver)
+        if self.resumed:
+            runner.allow_probes()
+        return runner
 
-    def adopt(self) -> None:
-        """Match the stored state with the keepers that exist. Nothing is done until `resume`."""
-        latest: dict[str, int] = {}
-        known = self.folder.known_runs()
-        for run in known:
-            name, _, number = run.partition("@")
-            if number.isdigit():
-                latest[name] = max(latest.get(name, 0), int(number))
-        for name, newest in latest.items():
-            self.post(e.Discovered(e.Run(name, newest)))
-        for name, service in self.node.services.items():
-            if service.live:
-                self.runners[name] = Runner(self, service)
-                self.runners[name].follow()
-        current = {str(runner.run) for runner in self.runners.values()}
-        draining = {f"{s.run}+drain" for s in self.node.services.values() if s.phase == "draining"}
-        for run in set(known) - current:
-            request = self.keepers.request(run, ServiceSpec(run, run, ()), (), {})
-            kept = self.keepers.follow_helper(request, spawn=False)
-            if run not in draining:
-                kept.stop_within(0)
+    def _close(self, runner: Runner) -> None:
+        del self.runners[runner.run.service]
+        runner.close()
+        self.state.runs.pop(str(runner.run), None)
+        self.storage.after_save(lambda: self._forget(runner.run))
 
-    def resume(self) -> None:
-        self._held = False
-        for service in self.node.services.values():
-            self._arm(service)
-        if self.node.shutdown:
-            self._announce_shutdown(first=False)
-        self.post(e.Resumed())
-        self.tell_budget()
+    def _forget(self, run: RunId) -> None:
+        self.state.recorded_early.pop(str(run), None)
+        for helper in self.helpers.of(run):
+            self.helpers.dismiss(helper)
+        self.keepers.forget(run)
 
-    def tell_budget(self) -> None:
-        specs = [service.spec for service in self.node.services.values()]
-        self.launcher.send("budget", seconds=order.longest_stop(specs))
-
-    def recorded_keeper(self, run: str) -> Identity | None:
-        """For a keeper that has been frozen since before this daemon began."""
-        with contextlib.suppress(records.UnreadableError, LookupError, TypeError):
-            began = (records.read(self.folder.journal(run)) or {})["entries"][0]
-            if procfs.is_this_boot(began["boot"]):
-                return began["keeper"][0], began["keeper"][1]
-        return None
-
-    def is_news(self, message: Message) -> bool:
-        """Whether no daemon has heard this message from a keeper before."""
-        at: float = message.get("at", 0.0)
-        self.state.heard_until = max(self.state.heard_until, at)
-        return at > self._heard_until
-
-    # Tasks and waiting
-
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._on_task_done)
-        return task
-
-    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._break(error)
-
-    def _break(self, error: BaseException) -> None:
-        logging.error("the daemon failed", exc_info=error)
-        if not self.broken.done():
-            self.broken.set_result(None)
-
-    def wake(self) -> None:
-        """What others see of the node has changed."""
-        self.revision += 1
-        self._changed.set()
-        self._changed.clear()
-
-    def touch(self) -> None:
-        """The state has changed."""
-        self.wake()
-        self.save_within(_SAVE_AFTER + 10 * self._save_cost)
-
-    async def changed(self, timeout: float | None = None) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._changed.wait()
-
-    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not condition():
-                    await self._changed.wait()
-        return bool(condition())
-
-    # Storing
-
-    def save_within(self, seconds: float) -> None:
-        if self._saving and self._saving.when() > self._loop.time() + seconds:
-            self._saving.cancel()
-            self._saving = None
-        self._saving = self._saving or self._loop.call_later(seconds, self.save)
-
-    def save_if_changed(self) -> None:
-        if self._saving:
-            self.save()
-
-    def save(self) -> bool:
-        if self._saving:
-            self._saving.cancel()
-        self._saving = None
-        if self._closed:
-            return False
-        began = time.monotonic()
-        self._history.flush()
-        saved = stored.save(self.folder.node, self.state)
-        self._save_cost = min(time.monotonic() - began, 0.2)
-        # Only now: a daemon that starts from the older state needs their journals. On a full
-        # disk they go all the same, or a crash loop would use up the launcher's descriptors.
-        self._forget_finished_runs()
-        if not saved:
-            self.save_within(_RETRY_SAVE_AFTER)
-        return saved
-
-    def _forget_finished_runs(self) -> None:
-        while self._finished_runs:
-            self.keepers.forget(self._finished_runs.pop())
-
-    def close(self) -> None:
-        """After a shutdown. The state stays only for the sake of survivors."""
-        if self.runners or self.keepers.helpers():
-            self.save()
-        else:
-            records.remove(self.folder.node)
-            self._forget_finished_runs()
-        self._closed = True
-        self._history.flush()
-
-    # History
-
-    def record(self, kind: str, service: str | None, message: str, **details: Any) -> None:
-        event = self._history.add(kind, service, message, **details)
-        self._syncing = self._syncing or self._loop.call_later(_SYNC_AFTER, self._sync)
-        for listener in self._listeners:
-            listener(event)
-
-    def _sync(self) -> None:
-        self._syncing = None
-        self._loop.run_in_executor(None, self._history.sync)
-
-    def warn(self, message: str) -> None:
-        self.record("warning", None, message)
-
-    def record_request(self, verb: str, what: str, request: StopRequest) -> None:
-        message = f"{request.by} asked to {verb} {what}"
-        message += f": {request.reason}" if request.reason else ""
-        self.record(
-            "request", None, message, by=request.by, reason=request.reason, grace=request.grace
-        )
-
-    @contextlib.contextmanager
-    def listening(self, listener: Callable[[history.Event], None]) -> Iterator[None]:
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
-
-    # For runners
-
-    def tally(self, name: str) -> Tally:
-        return self.state.tallies.setdefault(name, Tally())
-
-    def exports_for(self, spec: ServiceSpec) -> dict[str, str]:
+    def _exports_for(self, spec: ServiceSpec) -> dict[str, str]:
         if not spec.after:
             return {}
         graph = order.graph(service.spec for service in self.node.services.values())

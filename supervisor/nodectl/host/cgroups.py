@@ -27,7 +27,7 @@ def _words(path: str) -> list[str]:
 
 
 def own() -> str:
-    """The folder of this process's cgroup, if cgroups may be made in it."""
+    """Return the folder of this process's cgroup, if cgroups may be made in it."""
     lines = os.fsdecode(read_file("/proc/self/cgroup")).splitlines()
     inside = next((line[3:] for line in lines if line.startswith("0::")), None)
     for mount in os.fsdecode(read_file("/proc/self/mountinfo")).splitlines():
@@ -67,14 +67,14 @@ def create_node(name: str) -> str:
 def remove_node(path: str) -> None:
     """Undo `create_node`, as far as no process stands in the way."""
     parent = os.path.dirname(path)
-    # Whoever stepped into the leaf may be dead by now. Until this is undone, no process can
-    # enter the parent.
+    # While the parent hands controllers down, no process can enter it. So undo that even if the
+    # launcher that moved into the leaf is dead.
     if os.path.isdir(leaf := f"{path}/{_LEAF}"):
         for cgroup in [*(folder for folder, _, _ in os.walk(path, topdown=False)), parent]:
             for name in set(_CONTROLLERS) & set(_words(f"{cgroup}/cgroup.subtree_control")):
                 with contextlib.suppress(OSError):
                     _write(f"{cgroup}/cgroup.subtree_control", f"-{name}")
-        for pid in _words(f"{leaf}/cgroup.procs"):  # Ours: a `start` may be waiting there still.
+        for pid in _words(f"{leaf}/cgroup.procs"):  # A `start` may still be waiting there.
             with contextlib.suppress(OSError):
                 _write(f"{parent}/cgroup.procs", pid)
     remove(path)
@@ -85,7 +85,7 @@ def controllers(path: str) -> list[str]:
 
 
 def is_on_v1(controller: str) -> bool:
-    """A controller serves one hierarchy alone."""
+    """Return whether cgroup v1 has this controller, in which case v2 cannot have it."""
     lines = os.fsdecode(read_file("/proc/self/cgroup")).splitlines()
     return any(controller in line.split(":")[1].split(",") for line in lines)
 
@@ -102,7 +102,7 @@ def enter(path: str) -> None:
 
 
 def pids(path: str) -> list[int]:
-    """The processes in a cgroup, and in those that they made below it."""
+    """Return the processes in a cgroup, and in those that they made below it."""
     return [int(pid) for folder, _, _ in os.walk(path) for pid in _words(f"{folder}/cgroup.procs")]
 
 
@@ -118,6 +118,6 @@ def remove(path: str) -> None:
 
 
 def counter(text: bytes, name: str) -> int:
-    """One value of a file such as memory.events."""
+    """Return one value of a file such as memory.events."""
     words = text.decode().split()
     return int(dict(zip(words[::2], words[1::2], strict=False)).get(name, 0))

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 
 from nodectl.host import procfs, records
+from nodectl.host.protocol import Identity
 
 
 class Folder:
@@ -34,7 +35,7 @@ class Folder:
         return f"{self.runs}/{run}.fifo"
 
     def known_runs(self) -> list[str]:
-        """Every run that has been launched and not yet forgotten."""
+        """Return the name of every run and helper that has been launched and not yet forgotten."""
         try:
             names = [os.path.splitext(name) for name in os.listdir(self.runs)]
         except FileNotFoundError:
@@ -65,18 +66,18 @@ class Folder:
             pass
         return False
 
-    def holders(self) -> list[procfs.Identity]:
-        """The launcher, and then its daemon, for reaching them when they do not answer."""
+    def holders(self) -> list[Identity]:
+        """Return the launcher and then its daemon, to signal them when they do not answer."""
         boot, _, signed = procfs.read_file(self.lock).decode(errors="replace").partition(" ")
         found = re.findall(r"([0-9]+):([0-9]+)", signed) if procfs.is_this_boot(boot) else []
         return [(int(pid), int(started)) for pid, started in found]
 
     def is_foreground(self) -> bool:
-        """Whether the launcher is that of a `run`, which something else is watching."""
+        """Return whether the launcher is a `nodectl run`, as under systemd or in a container."""
         return b"foreground" in procfs.read_file(self.lock)
 
     def has_leftovers(self) -> bool:
-        """A node that was stopped cleanly leaves neither its state nor a run."""
+        """Return whether state or runs are stored. A clean stop leaves neither."""
         return os.path.exists(self.node) or bool(self.known_runs())
 
     def live_runs(self) -> list[str]:

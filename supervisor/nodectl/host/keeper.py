@@ -1,4 +1,4 @@
-"""A keeper: the parent of one run's processes, and the witness of what happens to them.
+"""A keeper: the parent of one run's processes, which records what happens to them.
 
 It starts the leader, moves output, reaps, signals when told to, and exits when the kernel says
 that it has no child left. It decides nothing. All that it sees goes into a journal, which it
@@ -16,12 +16,23 @@ import socket
 import time
 
 from nodectl.host import cgroups, linux, notify, procfs, records
+from nodectl.host.channel import Channel, Poller
 from nodectl.host.folder import Folder
 from nodectl.host.ladder import Ladder
 from nodectl.host.output import Log, Tail
+from nodectl.host.protocol import (
+    PROTOCOL,
+    Began,
+    Entry,
+    FromKeeper,
+    Output,
+    Reaped,
+    Spawn,
+    ToKeeper,
+    Watchdog,
+)
 from nodectl.host.spawn import spawn
 from nodectl.host.trees import MARKER, Descendants, Remains
-from nodectl.host.wire import PROTOCOL, Channel, Message, Poller
 
 _REAP_BATCH = 256
 _RECENT_EXITS = 64
@@ -31,17 +42,17 @@ _MOST_FLUSHES = 4096
 
 
 class Keeper:
-    def __init__(self, folder: Folder, request: Message, listener: socket.socket) -> None:
+    def __init__(self, folder: Folder, request: Spawn, listener: socket.socket) -> None:
         self._folder = folder
         self._request = request
-        self._run: str = request["run"]
+        self._run = request["run"]
         self._listener = listener
-        self._channels: list[Channel] = []
-        self._entries: list[Message] = []
+        self._channels: list[Channel[ToKeeper, FromKeeper]] = []
+        self._entries: list[Entry] = []
         self._tree = self._choose_tree()
         self._ladder = Ladder(self._tree, self._journal)
         self._watched: dict[int, str] = {}
-        self._recent_exits: dict[int, Message] = {}
+        self._recent_exits: dict[int, Reaped] = {}
         self._sink: Log | Tail = Log(**request["log"]) if request["log"] else Tail()
         self._pipe: int | None = None
         self._news_at, self._has_news, self._dropped = 0.0, False, 0
@@ -55,8 +66,7 @@ class Keeper:
         request = self._request
         if not (remains := request["remains"]):
             return Descendants(request["cgroup"])
-        leader = tuple(remains["leader"]) if remains["leader"] else None
-        fifo = self._folder.fifo(self._run)
+        leader, fifo = remains["leader"], self._folder.fifo(self._run)
         return Remains(request["cgroup"], leader, request["marker"], fifo, remains["reaper"])
 
     def run(self) -> None:
@@ -96,26 +106,28 @@ class Keeper:
 
     def _begin(self) -> None:
         request = self._request
-        self._journal(
-            {
-                "type": "began",
-                "protocol": PROTOCOL,
-                "boot": procfs.boot(),
-                "keeper": procfs.identify(os.getpid()),
-                "offset": self._sink.offset if isinstance(self._sink, Log) else 0,
-                **{key: request[key] for key in ("cgroup", "marker", "remains")},
-            }
-        )
+        began: Began = {
+            "type": "began",
+            "at": time.monotonic(),
+            "protocol": PROTOCOL,
+            "boot": procfs.boot(),
+            "keeper": procfs.identify(os.getpid()),
+            "offset": self._sink.offset if isinstance(self._sink, Log) else 0,
+            "cgroup": request["cgroup"],
+            "marker": request["marker"],
+            "remains": request["remains"],
+        }
+        self._journal(began)
         if request["stop"]:
             self._ladder.schedule(request["stop"])
         try:
             output = None if request["attached"] else self._open_pipe()
             if not request["remains"]:
-                self._launch(output)
+                began["leader"] = self._launch(output)
             if output is not None:
                 os.close(output)
         except OSError as error:
-            self._journal({"type": "refused", "error": f"cannot start a process: {error}"})
+            self._refuse(f"cannot start a process: {error}")
         self._save()
 
     def _open_pipe(self) -> int:
@@ -135,41 +147,45 @@ class Keeper:
                 os.fchown(output, user["uid"], user["gid"])
         return output
 
-    def _launch(self, output: int | None) -> None:
+    def _launch(self, output: int | None) -> tuple[int, int]:
         request = self._request
         request["env"][MARKER] = request["marker"]
         if request["notify"]:
-            self._notices = notify.Listener((request["user"] or {}).get("uid", os.geteuid()))
+            user = request["user"]
+            self._notices = notify.Listener(user["uid"] if user else os.geteuid())
             request["env"]["NOTIFY_SOCKET"] = self._notices.address
         pid, self._exec_pipe = spawn(request, output)
-        self._ladder.leader = procfs.identify(pid)
-        self._entries[0]["leader"] = self._ladder.leader
+        leader = self._ladder.leader = procfs.identify(pid)
         self._watched[pid] = "leader"
+        return leader
+
+    def _refuse(self, error: str) -> None:
+        self._journal({"type": "refused", "at": time.monotonic(), "error": error})
 
     def _confirm_exec(self) -> None:
-        if self._exec_pipe is None:
+        if self._exec_pipe is None or (leader := self._ladder.leader) is None:
             return
         error = os.read(self._exec_pipe, 4096).decode(errors="replace")
         os.close(self._exec_pipe)
         self._exec_pipe = None
         if error:
             self._watched.clear()
-            self._journal({"type": "refused", "error": error})
+            self._refuse(error)
             return
-        self._journal({"type": "launched", "leader": self._ladder.leader})
+        self._journal({"type": "launched", "at": time.monotonic(), "leader": leader})
         if self._tree.cgroup:
             with contextlib.suppress(OSError):
                 self._memory_events = os.open(f"{self._tree.cgroup}/memory.events", os.O_RDONLY)
 
-    # Witnessing
+    # The journal
 
-    def _journal(self, entry: Message) -> None:
-        entry.setdefault("at", time.monotonic())
+    def _journal(self, entry: Entry) -> None:
         self._entries.append(entry)
         for channel in self._channels:
             channel.send(entry)
 
-    def _mention(self, message: Message) -> None:
+    def _hint(self, message: Output | Watchdog) -> None:
+        """Send a message outside the journal, to each daemon that keeps up with its reading."""
         for channel in self._channels:
             if not channel.backlog:
                 channel.send(message)
@@ -178,13 +194,13 @@ class Keeper:
         return records.write(self._folder.journal(self._run), {"entries": self._entries})
 
     def _accept(self) -> None:
-        channel = Channel(self._listener.accept()[0])
+        channel = Channel[ToKeeper, FromKeeper](self._listener.accept()[0])
         self._channels.append(channel)
         for entry in self._entries:
             channel.send(entry)
         channel.send({"type": "replayed", "dropped": self._dropped})
 
-    def _obey(self, message: Message) -> None:
+    def _obey(self, message: ToKeeper) -> None:
         if message["type"] == "stop":
             self._ladder.schedule(message)
         elif message["type"] == "follow":
@@ -211,9 +227,9 @@ class Keeper:
     def _note_exit(self, pid: int, code: int) -> None:
         if pid in self._watched:
             self._confirm_exec()
-            self._flush()  # Whoever hears of the exit will want the last words.
+            self._flush()  # So that the log has its last output when the daemon hears of the exit.
         self._count_oom_kills()
-        entry = {
+        entry: Reaped = {
             "type": "exited",
             "at": time.monotonic(),
             "pid": pid,
@@ -238,9 +254,9 @@ class Keeper:
     def _take_notice(self) -> None:
         lines = self._notices.receive() if self._notices else []
         if b"READY=1" in lines and all(entry["type"] != "notified" for entry in self._entries):
-            self._journal({"type": "notified"})
+            self._journal({"type": "notified", "at": time.monotonic()})
         if b"WATCHDOG=1" in lines:
-            self._mention({"type": "watchdog"})
+            self._hint({"type": "watchdog"})
 
     # Output
 
@@ -255,14 +271,14 @@ class Keeper:
         return True
 
     def _flush(self, most: int = 4) -> None:
-        # Bounded, since the end of a run's leader is not the end of its writers.
+        # Bounded, since other processes of the run may go on writing after the leader's exit.
         for _ in range(most):
             if not self._pump():
                 return
 
     def _tell_news(self, now: float) -> float:
         if self._has_news and now >= self._news_at:
-            self._mention({"type": "output", "dropped": self._dropped})
+            self._hint({"type": "output", "dropped": self._dropped})
             self._has_news, self._news_at = False, now + _OUTPUT_NEWS_EVERY
         return self._news_at if self._has_news else math.inf
 
@@ -276,6 +292,7 @@ class Keeper:
         self._journal(
             {
                 "type": "ended",
+                "at": time.monotonic(),
                 "last": next(reversed(self._recent_exits.values()), None),
                 "dropped": self._dropped,
                 "output": kept.decode(errors="replace"),
@@ -285,7 +302,7 @@ class Keeper:
             return
         # The disk is full, so the journal must be handed over. A daemon that has read it to
         # the end says so.
-        taken: list[Message] = []
+        taken: list[ToKeeper] = []
         while not any(message["type"] == "taken" for message in taken):
             poller = Poller()
             poller.on(self._listener.fileno(), self._accept)

@@ -1,31 +1,27 @@
-"""A keeper's part of a stop: the stop signal in waves, then SIGKILL until nothing is left.
-
-A wave is `{"members": [identity, ...] or None, "until": time, "kill": bool}`. It ends when its
-members are gone or its time has come, and with "kill" its stragglers then get SIGKILL. None
-stands for every process that no later wave names. It may also have "within", its most seconds.
-"""
+"""A keeper's part of a stop: the stop signal in waves, then SIGKILL until nothing is left."""
 
 import math
 import signal
+import time
 from collections.abc import Callable
 
 from nodectl.host import cgroups, procfs
-from nodectl.host.procfs import Identity, Process
+from nodectl.host.procfs import Process
+from nodectl.host.protocol import Deadlines, Entry, Identity, Wave
 from nodectl.host.trees import Descendants
-from nodectl.host.wire import Message
 
 _MOST_NAMED = 500
 _LONGEST_COMMAND = 2000
-_EVERYONE: Message = {"members": None, "until": math.inf, "kill": False}
+_EVERYONE: Wave = {"members": None, "until": math.inf, "kill": False}
 
 
 class Ladder:
-    def __init__(self, tree: Descendants, journal: Callable[[Message], None]) -> None:
+    def __init__(self, tree: Descendants, journal: Callable[[Entry], None]) -> None:
         self._tree = tree
         self._journal = journal
         self._signal: int = signal.SIGTERM
         self._term_at = self._kill_at = math.inf
-        self._waves: list[Message] | None = None
+        self._waves: list[Wave] | None = None
         self._wave = 0
         self._awaited: list[Identity] = []
         self._acted_at = 0.0
@@ -35,13 +31,13 @@ class Ladder:
         self.sent: set[tuple[int, int]] = set()
         """Each PID and signal that was sent to it."""
 
-    def schedule(self, order: Message) -> None:
-        """Take new times. They only ever come forward."""
-        self._signal = order["signal"]
-        self._term_at = min(self._term_at, order["term_at"])
-        self._kill_at = min(self._kill_at, order["kill_at"])
-        if order["waves"] is not None:
-            self._waves, self._wave, self._awaited = order["waves"], 0, []
+    def schedule(self, deadlines: Deadlines) -> None:
+        """Take new deadlines. They only ever come forward."""
+        self._signal = deadlines["signal"]
+        self._term_at = min(self._term_at, deadlines["term_at"])
+        self._kill_at = min(self._kill_at, deadlines["kill_at"])
+        if deadlines["waves"] is not None:
+            self._waves, self._wave, self._awaited = deadlines["waves"], 0, []
 
     def advance(self, now: float) -> float:
         """Do what is due, and return when to be called again."""
@@ -69,16 +65,16 @@ class Ladder:
                 self._send(members, self._signal, now)
                 wave["until"] = min(wave["until"], now + wave.get("within", math.inf))
             if wave is _EVERYONE or (self._awaited and now < wave["until"]):
-                return float(wave["until"])
+                return wave["until"]
             if wave["kill"]:
                 self._send(_live(self._awaited), signal.SIGKILL, now)
             self._wave, self._awaited = self._wave + 1, []
 
-    def _leader_first(self) -> Message:
-        members = [self.leader] if self.leader else []
+    def _leader_first(self) -> Wave:
+        members: list[Identity] = [self.leader] if self.leader else []
         return {"members": members, "until": (self._term_at + self._kill_at) / 2, "kill": False}
 
-    def _members(self, wave: Message, later: list[Message]) -> list[Process]:
+    def _members(self, wave: Wave, later: list[Wave]) -> list[Process]:
         if wave["members"] is not None:
             return _live(wave["members"])
         spared = {tuple(identity) for other in later for identity in other["members"] or ()}
@@ -87,7 +83,7 @@ class Ladder:
     def _kill(self, now: float) -> None:
         if not self._killing:
             self._killing, self._acted_at = True, now
-            self._journal({"type": "killing"})
+            self._journal({"type": "killing", "at": time.monotonic()})
         # The youngest first: it is the one most likely to fork again.
         members = self._tree.members()[::-1]
         self._send(members, signal.SIGKILL, self._acted_at)
@@ -97,7 +93,7 @@ class Ladder:
     def _send(self, processes: list[Process], signum: int, now: float) -> None:
         if signum != signal.SIGKILL:  # A second SIGTERM means "hurry" to many programs.
             processes = [p for p in processes if (p.pid, signum) not in self.sent]
-        # Named before any is signalled: a parent's death takes children along.
+        # Read the commands before any signal, since a parent's death can take its children along.
         fresh = [process for process in processes if (process.pid, signum) not in self.sent]
         room = _MOST_NAMED * (2 if signum == signal.SIGKILL else 1) - self._named
         commands = {process.pid: _command(process) for process in fresh[: max(room, 0)]}
@@ -110,11 +106,17 @@ class Ladder:
                     procfs.send_signal(process.identity, signal.SIGCONT)
         if pids := [process.pid for process in fresh if process.pid in reached]:
             self.sent.update((pid, signum) for pid in pids)
-            named = [[pid, commands[pid]] for pid in pids if pid in commands]
+            named = [(pid, commands[pid]) for pid in pids if pid in commands]
             self._named += len(named)
             self._acted_at = now
             self._journal(
-                {"type": "signalled", "signal": int(signum), "count": len(pids), "named": named}
+                {
+                    "type": "signalled",
+                    "at": time.monotonic(),
+                    "signal": int(signum),
+                    "count": len(pids),
+                    "named": named,
+                }
             )
 
 

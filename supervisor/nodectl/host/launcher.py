@@ -3,10 +3,11 @@
 It forks keepers when the daemon asks, holds the listening sockets, and replaces a daemon that
 dies or falls silent. It is the main process under systemd and PID 1 in a container.
 
-It is started with a handover in its environment: see `Handover`.
+It is started with a handover in its environment: see `protocol.Handover`.
 """
 
 import contextlib
+import enum
 import gc
 import json
 import math
@@ -17,52 +18,47 @@ import socket
 import sys
 import time
 import traceback
-from typing import NoReturn, TypedDict
+from typing import NoReturn
 
 from nodectl.host import cgroups, linux, notify, procfs, records
+from nodectl.host.channel import Channel, Poller
 from nodectl.host.folder import Folder, listen, sign_lock
 from nodectl.host.keeper import Keeper
-from nodectl.host.wire import PROTOCOL, Channel, Message, Poller
+from nodectl.host.protocol import (
+    HANDOVER,
+    PROTOCOL,
+    Exit,
+    FromLauncher,
+    Handover,
+    Spawn,
+    ToLauncher,
+    Upgrade,
+)
 
-HANDOVER = "NODECTL_HANDOVER"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
-_PATIENCE = 10.0
-_PATIENCE_WHEN_NUDGED = 2.5
-_PATIENCE_AT_BOOT = 60.0
 _BOOT_ATTEMPTS = 3
 _PROVEN_AFTER = 3.0
-"""A daemon that fails by itself sooner than this has not come up, whatever it said."""
+"""A daemon that crashes within this time counts as a failed boot, even after a heartbeat."""
+_DEFAULT_BUDGET = 60.0
+"""The longest stop, until a daemon has said what the config allows."""
 _KILL_AFTER = 1.0
 _GIVE_UP_AFTER = 9.0
 _REAP_BATCH = 256
 
 
-class Handover(TypedDict):
-    """What a launcher is given, and passes on to its daemons and to its successor."""
+class _Phase(enum.Enum):
+    """What is expected of the daemon. The value is how many seconds it may be silent."""
 
-    folder: str
-    fds: dict[str, int]
-    """lock, launch (a file of what to run), control, and perhaps http."""
-    cgroup: str | None
-    foreground: bool
-    sole_reaper: bool | None
-    """Whether every orphan that comes to us is one of our keepers'. None: not yet known."""
-    inherited: list[str]
-    """The runs that an earlier launcher began, whose orphans do not come to this one."""
-    keepers: list[int]
-    fifos: dict[str, int]
-    asked: list[str]
-    """The stop signals so far, kept for a daemon that has not heard of them."""
-    upgraded: bool
-    fallback: str | None
-    """The interpreter before an upgrade, until a daemon of the new one has come up."""
-    stop: Message | None
-    """A stop request, if stopping what an earlier launcher left is all that this one is for."""
+    BOOTING = 60.0
+    """It has not sent its first heartbeat."""
+    SERVING = 10.0
+    SUSPECTED = 2.5
+    """A `stop` has got no answer from it."""
 
 
 def command(python: str, module: str, handover: Handover) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment that start a launcher or a daemon."""
+    """Return the arguments and environment that start a launcher or a daemon."""
     for fd in handover["fds"].values():
         os.set_inheritable(fd, True)
     argv = [python, "-P", "-m", module, handover["folder"]]
@@ -75,17 +71,17 @@ class Launcher:
         self._folder = Folder(handover["folder"])
         self._keepers = set(handover["keepers"])
         self._daemon: int | None = None
-        self._channel: Channel | None = None
+        self._channel: Channel[ToLauncher, FromLauncher] | None = None
         self._started_at = self._heard_at = 0.0
-        self._patience = _PATIENCE_AT_BOOT
+        self._phase = _Phase.BOOTING
         self._served = handover["upgraded"]
         self._failed_boots = 0
         self._boot_at = 0.0
         self._silence: str | None = None
         self._replaced: str | None = None
-        self._budget = _PATIENCE_AT_BOOT
+        self._budget = _DEFAULT_BUDGET
         self._kill_at = math.inf
-        self._verdict: Message | None = None
+        self._after_daemon: Exit | Upgrade | None = None
         self._had_terminal = _has_terminal()
 
     def run(self) -> NoReturn:
@@ -116,7 +112,8 @@ class Launcher:
             poller.on(signals, lambda: self._take_signals(os.read(signals, 4096)))
             if self._channel and self._channel.open:
                 poller.on_channel(self._channel, self._obey)
-            # In short waits, so that time in which we were frozen too is not held against it.
+            # Wait in short turns. A turn that took longer means that we were frozen too, and
+            # that time does not count as the daemon's silence.
             poller.wait(min(wake_at - now, 2.0))
             self._heard_at += max(time.monotonic() - now - 2.5, 0)
 
@@ -124,20 +121,20 @@ class Launcher:
 
     def _tend_daemon(self, now: float) -> float:
         if self._daemon is None:
-            if self._verdict:
-                self._carry_out(self._verdict)
+            if self._after_daemon:
+                self._exit_or_upgrade(self._after_daemon)
             if now < self._boot_at:
                 return self._boot_at
             self._start_daemon(now)
-        elif now >= self._heard_at + self._patience:
+        elif now >= self._heard_at + self._phase.value:
             self._silence = f"was silent for {now - self._heard_at:.0f}s"
             os.kill(self._daemon, signal.SIGKILL)  # An unreaped child's PID is not reused.
             self._heard_at = now
-        return self._heard_at + self._patience
+        return self._heard_at + self._phase.value
 
     def _start_daemon(self, now: float) -> None:
         ours, theirs = socket.socketpair()
-        self._started_at, self._heard_at, self._patience = now, now, _PATIENCE_AT_BOOT
+        self._started_at, self._heard_at, self._phase = now, now, _Phase.BOOTING
         with theirs:
             handover = self._handover.copy()
             handover["fds"] = {**handover["fds"], "launcher": theirs.fileno()}
@@ -156,6 +153,7 @@ class Launcher:
                 "type": "hello",
                 "protocol": PROTOCOL,
                 "signals": self._handover["asked"],
+                "hangups": self._handover.get("hangups", 0),
                 "kill_at": self._kill_at if self._kill_at < math.inf else None,
                 "replaced": self._replaced,
             }
@@ -170,27 +168,27 @@ class Launcher:
                     self._obey(message)
             self._channel.connection.close()
         self._daemon = self._channel = None
-        if self._verdict:
+        if self._after_daemon:
             return
         self._replaced, self._silence = self._silence or how, None
         _complain(f"the daemon {self._replaced}")
         lasted = time.monotonic() > self._started_at + _PROVEN_AFTER
-        booted = self._patience != _PATIENCE_AT_BOOT and (lasted or killed)
+        booted = self._phase is not _Phase.BOOTING and (lasted or killed)
         self._failed_boots = 0 if booted else self._failed_boots + 1
         self._boot_at = time.monotonic() + min(0.2 * self._failed_boots, 5.0)
         if self._failed_boots < _BOOT_ATTEMPTS:
             return
         if python := self._handover["fallback"]:
             _complain(f"the upgrade failed; going back to {python}")
-            self._verdict = {"type": "upgrade", "python": python, "back": True}
+            self._after_daemon = {"type": "upgrade", "python": python, "back": True}
         elif not (self._served or self._keepers):
-            self._verdict = {"type": "exit", "code": 1}
+            self._after_daemon = {"type": "exit", "code": 1}
 
-    def _obey(self, message: Message) -> None:
+    def _obey(self, message: ToLauncher) -> None:
         self._heard_at = time.monotonic()
         match message["type"]:
             case "alive":
-                self._patience, self._served = _PATIENCE, True
+                self._phase, self._served = _Phase.SERVING, True
                 if self._heard_at > self._started_at + _PROVEN_AFTER:
                     self._handover["fallback"] = None
             case "spawn":
@@ -204,8 +202,10 @@ class Launcher:
                 self._budget = message["seconds"]
             case "stopping":
                 self._kill_at = message["kill_at"]
+            case "reloaded":
+                self._count_hangups(-message["hangups"])
             case "exit" | "upgrade":
-                self._verdict = message
+                self._after_daemon = message
 
     def _take_signals(self, numbers: bytes) -> None:
         for number in numbers:
@@ -213,21 +213,26 @@ class Launcher:
             if number == signal.SIGCHLD:
                 continue
             if number == signal.SIGUSR1:  # From a `stop` that gets no answer.
-                if self._patience == _PATIENCE:
-                    self._patience = _PATIENCE_WHEN_NUDGED
+                if self._phase is _Phase.SERVING:
+                    self._phase = _Phase.SUSPECTED
                 continue
             if number == signal.SIGHUP and self._had_terminal and not _has_terminal():
                 name = "a closed terminal"
-            if name != "SIGHUP":
+            if name == "SIGHUP":
+                self._count_hangups(1)
+            else:
                 self._handover["asked"] = [*self._handover["asked"], name][-8:]
                 if self._kill_at == math.inf:
-                    self._kill_at = time.monotonic() + self._budget + _PATIENCE
+                    self._kill_at = time.monotonic() + self._budget + _Phase.SERVING.value
             if self._channel:
                 self._channel.send({"type": "signal", "name": name})
 
+    def _count_hangups(self, change: int) -> None:
+        self._handover["hangups"] = self._handover.get("hangups", 0) + change
+
     # Keepers
 
-    def _fork_keeper(self, request: Message) -> None:
+    def _fork_keeper(self, request: Spawn) -> None:
         run, error = request["run"], None
         try:
             if request["log"]:
@@ -253,14 +258,14 @@ class Launcher:
                 os.mkfifo(self._folder.fifo(run), 0o600)
             self._handover["fifos"][run] = os.open(self._folder.fifo(run), os.O_RDWR)
 
-    def _become_keeper(self, request: Message, listener: socket.socket) -> NoReturn:
+    def _become_keeper(self, request: Spawn, listener: socket.socket) -> NoReturn:
         code = 1
         try:
             signal.set_wakeup_fd(-1)
             os.setpgid(0, 0)
             for signum in (*SIGNALS, signal.SIGTTOU):
                 signal.signal(signum, signal.SIG_IGN)
-            if not request["attached"]:  # Or a reader of our output would wait for the keeper.
+            if not request["attached"]:  # So that no reader of our output waits for a keeper.
                 for fd in (0, 1):
                     os.dup2(os.open(os.devnull, os.O_RDWR), fd)
             linux.close_all_but(listener.fileno())
@@ -295,9 +300,9 @@ class Launcher:
         if now < self._kill_at + _KILL_AFTER:
             return self._kill_at + _KILL_AFTER
         self._kill_services()
-        if now >= self._kill_at + _GIVE_UP_AFTER and self._patience != _PATIENCE_AT_BOOT:
+        if now >= self._kill_at + _GIVE_UP_AFTER and self._phase is not _Phase.BOOTING:
             self._give_up()
-        if now >= self._kill_at + _PATIENCE_AT_BOOT or self._failed_boots >= _BOOT_ATTEMPTS:
+        if now >= self._kill_at + _Phase.BOOTING.value or self._failed_boots >= _BOOT_ATTEMPTS:
             self._give_up()
         return now + 0.2
 
@@ -314,14 +319,14 @@ class Launcher:
                 if process.pid not in self._keepers and process.pid != self._daemon:
                     procfs.send_signal(process.identity, signal.SIGKILL)
 
-    def _carry_out(self, verdict: Message) -> None:
-        if verdict["type"] == "exit":
-            self._exit(verdict["code"])
-        self._verdict = None
+    def _exit_or_upgrade(self, action: Exit | Upgrade) -> None:
+        if action["type"] == "exit":
+            self._exit(action["code"])
+        self._after_daemon = None
         self._handover["keepers"] = list(self._keepers)
         self._handover["upgraded"] = True
-        self._handover["fallback"] = None if verdict.get("back") else sys.executable
-        argv, env = command(verdict["python"], "nodectl.host.launcher", self._handover)
+        self._handover["fallback"] = None if action.get("back") else sys.executable
+        argv, env = command(action["python"], "nodectl.host.launcher", self._handover)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait for our successor.
         for fd in self._handover["fifos"].values():
             os.set_inheritable(fd, True)

@@ -11,7 +11,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 def tell_systemd(text: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        if text.startswith("STATUS="):  # It may quote a service, whose lines are no commands.
+        if text.startswith("STATUS="):  # A quoted line of a service must not become a command.
             text = " ".join(text.replace("\0", " ").split())
         data = text.encode(errors="replace")
         kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
@@ -36,7 +36,7 @@ class Listener:
         self.address = "@" + self.socket.getsockname()[1:].decode()
 
     def receive(self) -> list[bytes]:
-        """The lines of the next message, unless another user sent it."""
+        """Return the lines of the next message, unless another user sent it."""
         # There is room for the credentials alone, so the kernel closes any descriptor sent along.
         data, extras, _, _ = self.socket.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
         _, uid, _ = _CREDENTIALS.unpack(extras[0][2])

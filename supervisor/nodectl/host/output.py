@@ -20,7 +20,7 @@ _TAIL = 4096
 
 
 def segments(folder: str) -> list[int]:
-    """The offsets at which a log's segments begin, in order."""
+    """Return the offsets at which a log's segments begin, in order."""
     try:
         names = [os.path.splitext(name) for name in os.listdir(folder)]
     except OSError:
@@ -33,7 +33,7 @@ def segment_path(folder: str, start: int, suffix: str = "log") -> str:
 
 
 def end_of(folder: str) -> int:
-    """The offset that a log's next byte will have."""
+    """Return the offset that a log's next byte will have."""
     for start in reversed(segments(folder)):
         with contextlib.suppress(OSError):
             return start + os.path.getsize(segment_path(folder, start))

@@ -1,14 +1,12 @@
-"""What /proc says about processes, and how to signal one without hitting its successor."""
+"""Reads processes from /proc, and signals one without hitting another that has reused its PID."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nodectl.host import linux
-
-Identity = tuple[int, int]
-"""A PID and its start time in clock ticks. Within one boot, that names one process for good."""
+from nodectl.host.protocol import Identity
 
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _MOST_RELISTINGS = 20
@@ -25,7 +23,7 @@ class Process(NamedTuple):
     name: str
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> tuple[int, int]:
         return self.pid, self.started
 
     @property
@@ -35,7 +33,7 @@ class Process(NamedTuple):
 
 
 def read_file(path: str) -> bytes:
-    """The content of a file in /proc or /sys, or nothing if its subject is gone or hidden."""
+    """Return the content of a file, or nothing if it cannot be read, as is usual in /proc."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -60,13 +58,13 @@ def read(pid: int) -> Process | None:
     )
 
 
-def identify(pid: int) -> Identity:
+def identify(pid: int) -> tuple[int, int]:
     process = read(pid)
     return process.identity if process else (pid, 0)
 
 
-def find(identity: Sequence[int]) -> Process | None:
-    """The live process with this identity."""
+def find(identity: Identity) -> Process | None:
+    """Return the process with this identity, if it is alive."""
     process = read(identity[0])
     return process if process and process.started == identity[1] and process.alive else None
 
@@ -79,20 +77,23 @@ def argv(process: Process) -> list[str]:
 
 
 def boot() -> str:
-    """Names the span in which an identity holds: this boot, and this PID namespace."""
+    """Return a name for this boot and PID namespace. An identity holds only within those."""
     boot_id = read_file("/proc/sys/kernel/random/boot_id").decode().strip()
     # A restarted container often gets the number of its dead namespace again.
     return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}/{identify(1)[1]}"
 
 
 def is_this_boot(recorded: str) -> bool:
-    """From whom PID 1 is hidden, its start time is 0: unknown, and so no difference."""
+    """Return whether a record is from this boot.
+
+    Under `hidepid`, PID 1's start time reads as 0 and is ignored.
+    """
     (theirs, _, then), (ours, _, now) = recorded.rpartition("/"), boot().rpartition("/")
     return theirs == ours and (then == now or "0" in (then, now))
 
 
 def scan() -> list[Process]:
-    """Every process, zombies included, the most recently seen last."""
+    """Return every process, zombies included, with the most recently seen last."""
     seen: dict[str, Process | None] = {}
     # A process that forks and exits between the listing and the read would be missed.
     for _ in range(_MOST_RELISTINGS):
@@ -111,7 +112,7 @@ def by_parent(processes: Iterable[Process]) -> dict[int, list[Process]]:
 
 
 def below(root: int, children: dict[int, list[Process]]) -> list[Process]:
-    """The descendants of `root` in a table from `by_parent`, each before its own."""
+    """Return the descendants of `root` in a table from `by_parent`, parents first."""
     found = []
     pending = children.get(root, [])[::-1]
     while pending:
@@ -138,7 +139,7 @@ def _children(parent: int) -> list[Process]:
     return [child for pid in pids if (child := read(int(pid))) and child.ppid == parent]
 
 
-def send_signal(identity: Sequence[int], signum: int) -> bool:
+def send_signal(identity: Identity, signum: int) -> bool:
     """Signal the process with this identity, and no other. Return whether it was sent."""
     try:
         pidfd = linux.pidfd_open(identity[0])
@@ -147,7 +148,7 @@ def send_signal(identity: Sequence[int], signum: int) -> bool:
     except OSError:  # Before Linux 5.3, or under a seccomp filter.
         pidfd = None
     try:
-        # Checked after the open, so the descriptor cannot name a successor.
+        # Checked after the open, so the descriptor cannot be for a process that reused the PID.
         if not find(identity):
             return False
         if pidfd is None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 FORMAT = 1
@@ -12,8 +13,8 @@ class UnreadableError(Exception):
     """A record is torn, corrupt, or from a newer release."""
 
 
-def write(path: str, record: dict[str, Any]) -> bool:
-    """Return whether it was written: a full disk must not stop the caller."""
+def write(path: str, record: Mapping[str, object]) -> bool:
+    """Write a record, and return whether that worked. A full disk must not stop the caller."""
     temporary = f"{path}.{os.getpid()}.tmp"
     try:
         with open(temporary, "wb", opener=private) as file:

@@ -5,17 +5,17 @@ import errno
 import os
 import resource
 import warnings  # noqa: F401  (os.execvpe would import it lazily)
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nodectl.host import cgroups, linux, procfs
-from nodectl.host.wire import Message
+from nodectl.host.protocol import Spawn
 
 
 class _RefusedError(Exception):
     pass
 
 
-def spawn(request: Message, output: int | None) -> tuple[int, int]:
+def spawn(request: Spawn, output: int | None) -> tuple[int, int]:
     """Fork a leader. Return its PID, and a pipe that ends at its exec or says why there was none.
 
     Without `output`, the leader shares our standard streams.
@@ -41,7 +41,7 @@ def _step(what: str) -> Iterator[None]:
         raise _RefusedError(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _become(request: Message, output: int | None, errors: int) -> None:
+def _become(request: Spawn, output: int | None, errors: int) -> None:
     os.setsid()
     if cgroup := request["cgroup"]:
         # Here and not from the parent afterwards: by then a grandchild could be outside.
@@ -57,7 +57,7 @@ def _become(request: Message, output: int | None, errors: int) -> None:
     linux.close_all_but(errors)
     _drop_oom_protection()
     for number, soft, hard in request["inherited_limits"]:
-        with contextlib.suppress(OSError, ValueError):  # An adopter may have lower ones.
+        with contextlib.suppress(OSError, ValueError):  # An adopting launcher may have less.
             resource.setrlimit(number, (soft, hard))
     for name, value in request["limits"].items():
         with _step(f"set the limit {name} to {'max' if value is None else value}"):
@@ -87,10 +87,10 @@ def _set_limit(number: int, value: int | None) -> None:
     resource.setrlimit(number, (value, value))
 
 
-def _execute(argv: list[str], env: dict[str, str]) -> None:
+def _execute(argv: Sequence[str], env: dict[str, str]) -> None:
     with _step(f"run {argv[0]}"):
         try:
-            os.execvpe(argv[0], argv, env)
+            os.execvpe(argv[0], list(argv), env)
         except FileNotFoundError:
             there = "/" in argv[0] and os.path.exists(argv[0])
             why = "its #! line names no program (CRLF line ends?)" if there else "no such program"

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
 
 from nodectl.host import cgroups, procfs
-from nodectl.host.procfs import Identity, Process
+from nodectl.host.procfs import Process
+from nodectl.host.protocol import Identity
 
 MARKER = "NODECTL_RUN"
 
 
 class Descendants:
-    """Whatever is below this process, which is a subreaper."""
+    """The descendants of this process, which is a subreaper."""
 
     def __init__(self, cgroup: str | None) -> None:
         self.cgroup = cgroup
@@ -23,7 +23,7 @@ class Descendants:
         return found or [process for process in procfs.descendants(os.getpid()) if process.alive]
 
     def is_empty(self) -> bool:
-        """The kernel's word: every orphan would be our child, and there is no child."""
+        """Return whether we have no child. Every orphan becomes one, so that is proof."""
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
@@ -45,10 +45,10 @@ class Remains(Descendants):
         leader: Identity | None,
         marker: str,
         fifo: str,
-        reaper: Sequence[int] | None,
+        reaper: Identity | None,
     ) -> None:
         super().__init__(cgroup)
-        self._known = {leader} if leader else set()
+        self._known = {tuple(leader)} if leader else set()
         self._marker = f"{MARKER}={marker}".encode()
         self._fifo = os.path.realpath(fifo)
         self._reaper = reaper
@@ -57,7 +57,7 @@ class Remains(Descendants):
         ours = os.getsid(0)
         table = [process for process in procfs.scan() if process.session != ours]
         in_cgroup = {process.identity for process in _in_cgroup(self.cgroup)}
-        # Alive after the scan, so its PID was its own throughout.
+        # If the reaper is alive after the scan, nobody had reused its PID during the scan.
         reaper = self._reaper[0] if self._reaper and procfs.find(self._reaper) else None
         proved = [
             p for p in table if p.identity in in_cgroup or p.ppid == reaper or self._is_proved(p)

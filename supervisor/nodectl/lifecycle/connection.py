@@ -192,7 +192,7 @@ def caller() -> str:
     return f"{sudoer} as {user}" if sudoer else user
 
 
-def _await_exit(launcher: procfs.Identity) -> None:
+def _await_exit(launcher: Sequence[int]) -> None:
     """Wait for the launcher, the last process of a node to exit. Kill it if it hangs."""
     began = time.monotonic()
     while procfs.find(launcher) and (waited := time.monotonic() - began) < _EXIT_TIMEOUT + 1:

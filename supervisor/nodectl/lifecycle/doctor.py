@@ -14,17 +14,17 @@ import psutil
 
 from nodectl.config import flags
 from nodectl.core import text, units
+from nodectl.core.ray import roles
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
 from nodectl.host import cgroups, procfs
 from nodectl.lifecycle import describe
-from nodectl.lifecycle import stored as state
 from nodectl.lifecycle.answers import Status
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.target import Target, load_config
-from nodectl.ray import ports, processes
-from nodectl.ray.errors import CallError
+from nodectl.ray import ports
 from nodectl.ray.settings import Settings
+from nodectl.store import state
 
 _FILES_FOR_RAY = 8192
 _LITTLE_DISK = 1 << 30
@@ -148,7 +148,9 @@ class Doctor:
                 {"pid": process.pid, "command": text.command_line(procfs.argv(process))}
             )
             for process in table
-            if process.alive and process.pid not in ours and processes.looks_like_ray(process)
+            if process.alive
+            and process.pid not in ours
+            and roles.looks_like_ray(procfs.argv(process))
         ]
         if not found:
             return Finding("other ray", "ok", "no Ray process that is not this node's")
@@ -208,7 +210,7 @@ def _token(ray: RaySpec, settings: Settings) -> Finding:
 
 async def _head(address: str, settings: Settings) -> Finding:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from nodectl.ray.rpc import Gcs
+    from nodectl.ray.rpc import CallError, Gcs
 
     try:
         nodes = await Gcs(address, settings).nodes(3.0)

@@ -22,13 +22,13 @@ from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.host import folder as sockets
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
-from nodectl.host.launcher import Handover
-from nodectl.lifecycle import Notify, names, spawn, stored
+from nodectl.host.protocol import Handover
+from nodectl.lifecycle import Notify, names, spawn
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, caller
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.target import config_faults, load_config
-from nodectl.store import state
+from nodectl.store import history, journals, state
 from nodectl.store.state import Launch
 
 MOST_SWEEPS = 4
@@ -89,7 +89,7 @@ class LockedNode:
         self._lock = lock
         self._descriptors = descriptors
         self._notify = notify
-        self._state = state.load(folder.node, state.State, self._warn)
+        self._state = state.load(folder, self._warn)
         self._live = folder.live_runs()
         if self._state and not procfs.is_this_boot(self._state.launch.boot) and not self._live:
             # Its PIDs and cgroups are from another boot or container, and mean nothing here.
@@ -102,8 +102,7 @@ class LockedNode:
     def _warn(self, message: str) -> None:
         self._notify(message)
         # Not through `history.Writer`, which keeps its file open for good.
-        event = {"format": records.FORMAT, "time": time.time(), "kind": "warning", "service": None}
-        line = json.dumps({**event, "message": message}).encode() + b"\n"
+        line = json.dumps(history.Event("warning", None, message).to_json()).encode() + b"\n"
         path = self._folder.events
         with contextlib.suppress(OSError), open(path, "a+b", opener=records.private) as file:
             last = os.pread(file.fileno(), 1, max(file.tell() - 1, 0))
@@ -176,8 +175,8 @@ class LockedNode:
     def _old_cgroup(self) -> str | None:
         """The earlier node's cgroup, from its keepers' journals, since its state may be lost."""
         for run in self._folder.known_runs():
-            if cgroup := stored.cgroup_of(self._folder, run):
-                return os.path.dirname(cgroup)
+            if (began := journals.began(self._folder, run)) and began["cgroup"]:
+                return os.path.dirname(began["cgroup"])
         return None
 
     def _handover(self, launch: Launch, http: socket.socket | None) -> Handover:

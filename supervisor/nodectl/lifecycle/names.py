@@ -28,7 +28,7 @@ def choose(words: Collection[str], instances: list[str]) -> list[str]:
 
 def stored(folder: Folder) -> list[str]:
     """The instances in the node's stored state. A node that stopped cleanly has none."""
-    from nodectl.lifecycle import stored as state
+    from nodectl.store import state
 
     found = state.read(folder)
     return list(found.node.services) if found else []

@@ -19,7 +19,7 @@ def existing(folder: Folder) -> Folder:
 
 def known_services(folder: Folder, events: Sequence[history.Event] = ()) -> list[str]:
     """The instances that have a log, are in the stored state, or appear in `events`."""
-    in_events = (event["service"] for event in events if event["service"])
+    in_events = (event.service for event in events if event.service)
     return sorted({*logs.names(folder.logs), *names.stored(folder), *in_events})
 
 

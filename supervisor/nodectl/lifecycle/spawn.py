@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from nodectl.host import cgroups, launcher, notify, procfs, records
 from nodectl.host.folder import Folder
-from nodectl.host.launcher import HANDOVER, Handover
+from nodectl.host.protocol import HANDOVER, Handover
 
 _MODULE = "nodectl.host.launcher"
 _LARGEST_OWN_LOG = 1 << 20

@@ -157,7 +157,7 @@ class Starter:
         """Tell the user that the node runs, and how it was started if that differs."""
         if self._options.services and not self._target.config_option:
             return
-        from nodectl.lifecycle import stored as state
+        from nodectl.store import state
 
         if not (stored := state.read(self._folder)):
             return
@@ -180,8 +180,8 @@ class Starter:
         from nodectl.store import history
 
         events = history.read(self._folder.events)
-        ends = [e for e in events if e["kind"] == "exit" and e["time"] >= self._began]
-        unasked = [end for end in ends if end["exit"]["kind"] != Kind.ASKED]
-        failures = [cast(Report, end) for end in unasked[:1]]
+        ends = [event for event in events if event.kind == "exit" and event.time >= self._began]
+        unasked = [end for end in ends if end.report and end.report.exit.kind is not Kind.ASKED]
+        failures = [cast(Report, end.to_json()) for end in unasked[:1]]
         hint = "" if ends else f" (see {self._folder.own_log})"
         return {"code": 1, "message": f"the node ended at once{hint}", "failures": failures}

@@ -8,12 +8,13 @@ def without_daemon(folder: Folder) -> tuple[int, str]:
     """The exit code of `status`, and the reason for it, from what is in the state folder."""
     if not folder.has_leftovers():
         return 3, "not running"
-    from nodectl.lifecycle import stored as state
+    from nodectl.core.ids import RunId
+    from nodectl.store import state
 
     stored = state.read(folder)
     was_stopped = bool(stored and stored.node.shutdown)
     runs = folder.live_runs()
-    live = text.listing(sorted({run.partition("@")[0] for run in runs}))
+    live = text.listing(sorted({run.service for run in map(RunId.parse, runs) if run}))
     if live and was_stopped:
         return 4, f"NOT STOPPED: processes of {live} are left (`nodectl stop` names them)"
     if live:

@@ -90,7 +90,7 @@ def owner(folder: Folder, notify: Notify) -> Unit | None:
         record = records.read(folder.unit) or {}
         unit = Unit(str(record["name"]), bool(record["user"]), os.stat(folder.path).st_uid)
     except records.UnreadableError as error:
-        from nodectl.store.state import set_aside
+        from nodectl.store.files import set_aside
 
         notify(
             f"{folder.unit} {error}; it is set aside as {set_aside(folder.unit)}. If systemd"

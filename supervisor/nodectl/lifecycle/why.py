@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from nodectl.core import text
-from nodectl.core.exits import Exit, Kind
+from nodectl.core.exits import Kind
 from nodectl.host.folder import Folder
 from nodectl.lifecycle import Notify, names, past
 from nodectl.lifecycle.answers import Ending, Service, StuckProcess
@@ -56,7 +56,7 @@ def explain(folder: Folder, services: Sequence[str], notify: Notify) -> list[Exp
     chosen = names.choose(services, past.known_services(folder, events))
     about: dict[str, list[Event]] = {name: [] for name in chosen}
     for event in events:
-        about.get(event["service"] or "", []).append(event)
+        about.get(event.service or "", []).append(event)
     found = {name: _from_history(name, its_events) for name, its_events in about.items()}
     with contextlib.suppress(NodectlError):
         for service in Connection(folder).status(_STATUS_TIMEOUT)["services"]:
@@ -69,17 +69,17 @@ def explain(folder: Folder, services: Sequence[str], notify: Notify) -> list[Exp
 
 
 def _from_history(name: str, events: list[Event]) -> Explanation:
-    trouble = events[-1]["message"] if events and events[-1]["kind"] in _TROUBLE else None
+    trouble = events[-1].message if events and events[-1].kind in _TROUBLE else None
     endings: list[PastEnding] = []
     evidence = None
     for event in events:
-        if event["kind"] == "evidence":
-            evidence = event["processes"]
-        elif event["kind"] in ("exit", "survivor"):
+        if event.kind == "evidence":
+            evidence = event.to_json()["processes"]
+        elif event.report:
             hidden = ("format", "kind", "message", "service")
-            fields = {key: value for key, value in event.items() if key not in hidden}
+            fields = {key: value for key, value in event.to_json().items() if key not in hidden}
             endings.append(cast(PastEnding, fields | {"evidence": evidence}))
-        if event["kind"] in ("start", "exit"):
+        if event.kind in ("start", "exit"):
             evidence = None
     if not endings:
         return Explanation(name, trouble=trouble)
@@ -90,4 +90,4 @@ def _from_history(name: str, events: list[Event]) -> Explanation:
 
 
 def _failed(ending: Ending) -> bool:
-    return Exit(Kind(ending["exit"]["kind"]), "").failed
+    return Kind(ending["exit"]["kind"]).failed

@@ -1,281 +1,120 @@
 """Ray as a service: launched by `ray start`, tracked component by component, drained over gRPC."""
 
-import asyncio
 import contextlib
-import os
-import signal
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
 
 from msgspec.structs import replace
 
-from nodectl.core import events as e
-from nodectl.core import text, units
-from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import Order
-from nodectl.core.service import UP
-from nodectl.engine.driver import Driver
-from nodectl.engine.keepers import exit_of
-from nodectl.engine.runner import Runner
-from nodectl.host.procfs import Process
-from nodectl.host.wire import Message
-from nodectl.ray import drain, errors, launch, leftovers, processes
-from nodectl.ray.drain import Drain
-from nodectl.ray.errors import CallError
-from nodectl.ray.health import Health
-from nodectl.ray.messages import DEATH_DRAINED, NODE_DEAD
+from nodectl.core.exits import Exit, Kind, of_entry
+from nodectl.core.order import StopPlan
+from nodectl.core.ray import exits, health, output, stopping
+from nodectl.core.run import Member
+from nodectl.engine.driver import Command
+from nodectl.host.folder import Folder
+from nodectl.host.protocol import Exited, Reaped
+from nodectl.ray import drain, launch, leftovers, logs, survey
+from nodectl.ray.checks import Checks
 from nodectl.ray.ports import Claims
-from nodectl.ray.rpc import Gcs, Raylet
-from nodectl.ray.settings import LOOPBACK, Settings
-
-_CALL_TIMEOUT = 2.0
-_REGISTER_WITHIN = 60.0
-_PRUNE_EVERY = 3600.0
-_STATE_LOST = "the cluster's state goes with the head, unless the GCS stores it outside"
-_DRAINED = "was drained from outside, so only `nodectl start ray` brings it back"
+from nodectl.ray.rpc import CallError
+from nodectl.ray.run import CALL_TIMEOUT, RayRun
+from nodectl.ray.settings import LOOPBACK
 
 
-class RayDriver(Driver):
-    def __init__(self, runner: Runner, send: Callable[[Coroutine[None, None, None]], None]) -> None:
+class RayDriver:
+    def __init__(
+        self, ray: RayRun, folder: Folder, send: Callable[[Coroutine[None, None, None]], None]
+    ) -> None:
         """`send` makes a call that nothing waits for, and that may outlast the run."""
-        super().__init__(runner)
-        spec = runner.spec
-        assert spec.ray
+        self._ray = ray
+        self._context = ray.context
+        self._folder = folder
         self._send = send
-        self._spec = spec.ray
-        self._is_head = spec.ray.address is None
-        self._settings = Settings(
-            runner.engine.state.launch.invocation.env | spec.env, spec.directory
-        )
-        self._notes = runner.notes
+        self._checks = Checks(ray)
         self._claims = Claims()
-        for name in self._notes.get("claims", ()):
+        for name in ray.state.claims:
             self._claims.take(name)
-        self._command: tuple[tuple[str, ...], dict[str, str]] = ((), {})
-        self._health: Health | None = None
-        self._drain: Drain | None = None
-        self._lost: dict[str, str] = {}
-        """Components that have exited, and how."""
-        self._told: set[str] = set()
 
-    def _note(self, **facts: object) -> None:
-        self._notes.update(facts)
-        self.runner.engine.touch()
+    async def prepare(self) -> Command:
+        command = await launch.prepare(self._ray, self._claims, self._folder.path)
+        claims = tuple(name for name in self._claims.names if name != launch.JOINING)
+        self._ray.save(replace(self._ray.state, claims=claims))
+        return command
 
-    def _gcs(self) -> Gcs:
-        return Gcs(self._spec.address or self._notes["address"], self._settings)
+    # Probing
 
-    def _once(self, what: str) -> bool:
-        first = what not in self._told
-        self._told.add(what)
-        return first
+    def probes_due(self) -> set[str]:
+        return health.due(self._context.service, self._context.state, self._ray.setup)
 
-    # Launching
-
-    async def prepare(self) -> None:
-        self._command = await launch.prepare(self.runner, self._spec, self._settings, self._claims)
-        self._note(claims=[name for name in self._claims.names if name != launch.JOINING])
-
-    def command(self) -> tuple[tuple[str, ...], dict[str, str]]:
-        return self._command[0], self.runner.environment() | self._command[1]
-
-    def _survey(self, members: list[Process]) -> None:
-        """Learn what `ray start` has begun. It is settled once that has exited."""
-        if self._notes.get("settled"):
-            return
-        components: dict[str, Process] = {}
-        for process in sorted(members, key=lambda process: process.started):
-            if role := processes.component(process):
-                components.setdefault(role, process)
-        self._note(
-            components={role: process.identity for role, process in components.items()},
-            logs={r: processes.log_files(p) for r, p in components.items() if r in processes.VITAL},
-            settled=self.runner.leader_finished.is_set(),
-        )
-        if raylet := components.get("raylet"):
-            wanted = {
-                "address": "--gcs-address",
-                "session": "--session_dir",
-                "raylet_socket": "--raylet_socket_name",
-                "store_socket": "--store_socket_name",
-                "node_ip": "--node_ip_address",
-                "node_id": "--node_id",
-            }
-            self._note(**{key: processes.flag(raylet, flag) for key, flag in wanted.items()})
-        elif (gcs := components.get("gcs")) and (logs := processes.flag(gcs, "--log_dir")):
-            self._note(session=os.path.dirname(logs))
-        if session := self._notes.get("session"):
-            leftovers.record_session(self.runner.engine.folder, session)
-
-    # Watching
-
-    async def watch(self) -> None:
-        if not self.runner.service.ready:
-            self.post(e.BecameUnready(self.run, "`ray start` is running"))
-        seen = await self._await_ray_start()
-        self._survey(self.runner.members())
-        components = self._notes["components"]
-        if stillborn := sorted(seen - {*components, *processes.VITAL}):
-            self._note(stillborn=stillborn)
-        for role in self._notes.get("stillborn", ()):
-            self._lost[role] = "exited during the start"
-        for role in processes.VITAL if self._is_head else ("raylet",):
-            if role not in components:
-                cause = f"{_TITLES[role]} was gone when `ray start` ended"
-                self.post(e.Ended(self.run, Exit(Kind.CRASHED, cause)))
-                return
-        watched = [[identity[0], role] for role, identity in components.items()]
-        self.runner.kept.link.send("watch", processes=watched)
-        self.post(e.LeaderFound(self.run, components["raylet"][0]))
-        try:
-            async with asyncio.timeout(None if "port" in self._notes else _REGISTER_WITHIN):
-                health = await self._find_node()
-        except TimeoutError:
-            await self.runner.give_up("the raylet did not join the cluster")
-            return
-        self._claims.release(launch.JOINING)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(health.run())
-            tasks.create_task(self._prune_now_and_then())
-            await self._judge_health(health)
-
-    async def _await_ray_start(self) -> set[str]:
-        """Return the components seen meanwhile. It does not say if a lesser one has died."""
-        seen: set[str] = set()
-        while not self.runner.leader_finished.is_set():
-            seen.update(filter(None, map(processes.component, self.runner.members())))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.runner.leader_finished.wait(), 0.25)
-        return seen
-
-    async def _find_node(self) -> Health:
-        """Our entry in the cluster's list, which alone has the raylet's port."""
-        notes, gcs = self._notes, self._gcs()
-        while "port" not in notes:
-            with contextlib.suppress(CallError):
-                ours = [
-                    node
-                    for node in await gcs.nodes(_CALL_TIMEOUT)
-                    if (node.raylet_socket, node.address)
-                    == (notes["raylet_socket"], notes["node_ip"])
-                    and node.state != NODE_DEAD
-                    and notes["node_id"] in (None, node.id.hex())
-                ]
-                # Where the raylet's flags name no id, a killed predecessor may still be listed.
-                for node in sorted(ours, key=lambda node: node.started_ms)[-1:]:
-                    await Raylet(units.join_address(node.address, node.port), self._settings).check(
-                        _CALL_TIMEOUT
-                    )
-                    self._note(node_id=node.id.hex(), port=node.port)
-            await asyncio.sleep(0 if "port" in notes else 0.05)
-        raylet = Raylet(units.join_address(notes["node_ip"], notes["port"]), self._settings)
-        self._health = Health(
-            gcs, notes["node_id"], raylet, notes["store_socket"], self._spec.watch, self._is_head
-        )
-        if self._is_head and self._settings.uses_redis:
-            self._health.include_redis()
-        return self._health
-
-    async def _judge_health(self, health: Health) -> None:
-        while not (verdict := health.verdict()):
-            await health.changed.wait()
-            health.changed.clear()
-            if health.draining and not self._notes.get("draining"):
-                self._note(draining=True)
-            if why := health.why_not_ready():
-                self.post(e.BecameUnready(self.run, why))
-            elif not any(check.fault for check in health.checks.values()):
-                if not self.runner.service.ready:
-                    self.post(e.BecameReady(self.run))
-                if self._is_head:
-                    leftovers.offer_address(self._notes["session"], self._notes["address"])
-            self.runner.engine.wake()
-        self._quote("gcs" if "GCS" in verdict else "raylet")
-        if self._notes.get("draining"):
-            await self.runner.give_up(self._with_loss(f"{_DRAINED}; {verdict}"), Kind.DRAINED)
+    async def probe(self, name: str) -> None:
+        if name == health.START:
+            await survey.await_ray_start(self._ray, self._folder)
+        elif name == health.JOIN:
+            await survey.join(self._ray)
+            self._claims.release(launch.JOINING)
         else:
-            await self.runner.give_up(self._with_loss(verdict))
+            await self._checks.repeat(name)
 
-    def _with_loss(self, cause: str) -> str:
-        lost = self._is_head and not self._settings.uses_redis
-        return f"{cause}; {_STATE_LOST}" if lost else cause
+    # Exits
 
-    async def _prune_now_and_then(self) -> None:
-        while (age := self._spec.retention) is not None:
-            folder = self.runner.engine.folder
-            for told in await asyncio.to_thread(
-                leftovers.prune, folder, dry_run=False, older_than=age
-            ):
-                if told["removed"]:
-                    self.runner.record("pruned", f"removed the old session {told['path']}")
-            await asyncio.sleep(_PRUNE_EVERY)
-
-    async def judge(self, exited: Message) -> Exit | None:
-        role, ended = exited["label"], exit_of(exited)
+    async def judge(self, exited: Exited) -> Exit | None:
+        ray, role, ended = self._ray, exited["label"], of_entry(exited)
         if role == "leader":
             return None if ended.kind is Kind.FINISHED else self._failed_launch(ended)
-        self._lost[role] = ended.cause
-        expected = self.runner.service.order is not None
-        if role == "raylet" and exited["code"] != 0:
-            self._report_death(f"{_TITLES[role]} {_verb(ended.cause)}")
-        if role not in processes.VITAL:
-            if not expected and self.runner.engine.is_news(exited):
-                self.runner.record("warning", f"degraded: Ray's {role} {_verb(ended.cause)}")
+        ray.save(replace(ray.state, lost={**ray.state.lost, role: ended.cause}))
+        expected = self._context.service.stop_plan is not None
+        if role == "raylet" and ended.code != 0:
+            self._report_death(f"the raylet {exits.as_verb(ended.cause)}")
+        if role not in exits.VITAL:
+            if not expected:
+                warning = f"degraded: Ray's {role} {exits.as_verb(ended.cause)}"
+                self._context.record("warning", warning)
             return None
         if expected:
             return ended
-        self._quote(role)
-        if role == "raylet" and await self._was_drained(exited["code"] == 0):
-            return replace(ended, kind=Kind.DRAINED, cause=self._with_loss(_DRAINED))
-        fatal = errors.fatal(self.runner.quote or ())
-        cause = f"{_TITLES[role]} {_verb(ended.cause)}" + (f": {fatal}" if fatal else "")
-        cause = self._with_loss(cause.rstrip("."))
-        return replace(ended, kind=ended.kind if ended.failed else Kind.CRASHED, cause=cause)
+        self._quote(quote := logs.quote(ray.state, role))
+        if role == "raylet" and await self._was_drained(ended):
+            return exits.of_outside_drain(ended, ray.setup)
+        return exits.of_component(role, ended, quote, ray.setup)
 
     def _failed_launch(self, ended: Exit) -> Exit:
-        self._survey(self.runner.members())
-        output = errors.last_words(self.runner.written(errors.ENOUGH))
-        self.runner.quote = errors.without_traceback(output)
-        if mismatch := errors.mismatch(output):
-            return replace(ended, kind=Kind.REJECTED, cause=mismatch)
-        why = errors.reason(output) if ended.code else None
-        cause = f"`ray start` failed: {why}" if why else f"`ray start` {_verb(ended.cause)}"
-        return replace(ended, kind=Kind.NOT_LAUNCHED if why else ended.kind, cause=cause)
+        survey.look(self._ray, self._context.members(), self._folder)
+        lines = output.last_words(self._context.output(output.ENOUGH))
+        self._quote(output.without_traceback(lines))
+        return exits.of_ray_start(ended, lines)
 
-    def _quote(self, role: str) -> None:
-        self.runner.quote = errors.quote(self._notes.get("logs", {}).get(role, ()))
+    def _quote(self, lines: Sequence[str]) -> None:
+        self._context.save(replace(self._context.state, quote=tuple(lines)))
 
-    async def _was_drained(self, exited_cleanly: bool) -> bool:
-        if self._notes.get("draining") or not exited_cleanly:
-            return bool(self._notes.get("draining"))
+    async def _was_drained(self, ended: Exit) -> bool:
+        ray = self._ray
+        if ray.state.drained_outside or ended.code != 0:
+            return ray.state.drained_outside
         with contextlib.suppress(CallError):
-            for node in await self._gcs().nodes(_CALL_TIMEOUT):
-                drained = node.death.reason in DEATH_DRAINED or errors.REMOVED in node.death.text
-                if drained and node.id.hex() == self._notes.get("node_id"):
-                    return True
+            nodes = await ray.gcs.nodes(CALL_TIMEOUT)
+            if any(node.id == ray.node_id and node.was_drained for node in nodes):
+                return True
         # The GCS may be away, and in Ray 2.9 it keeps no cause of death.
-        return errors.tells_of_drain(self._notes.get("logs", {}).get("raylet", ()))
+        return logs.tell_of_drain(ray.state)
 
     def _report_death(self, why: str) -> None:
-        """Our raylet is certainly dead. Left alone, the GCS would take 13 s to notice."""
-        if (node_id := self._notes.get("node_id")) and not self._is_head and self._once("death"):
-            ended = self.runner.service.exit
+        """Tell the GCS that our raylet is dead. Left alone, it would take 13 s to notice."""
+        ray, ended = self._ray, self._context.service.exit
+        if ray.node_id and not ray.setup.is_head:
             asked = ended is not None and ended.kind is Kind.ASKED
-            call = self._gcs().unregister(node_id, asked, f"nodectl: {why}", _CALL_TIMEOUT)
-            self._send(call)
+            self._send(ray.gcs.unregister(ray.node_id, asked, f"nodectl: {why}", CALL_TIMEOUT))
 
-    async def finish(self, last: Message | None) -> Exit:
-        notes = self._notes
-        if "raylet" not in self._lost and self.runner.kept.proved:
+    async def finish(self, last: Reaped | None, proved: bool) -> Exit:
+        ray, state = self._ray, self._ray.state
+        if "raylet" not in state.lost and proved:
             self._report_death("the raylet was swept")
-        self._warn_of_workers()
-        if session := notes.get("session"):
-            own = [notes.get("raylet_socket"), notes.get("store_socket")]
-            every = leftovers.sockets_of(session) if self._is_head else []
-            leftovers.remove_stale_sockets({*every, *filter(None, own)})
-            leftovers.record_session(self.runner.engine.folder, session)
-            if self._is_head and notes.get("address"):
-                await leftovers.withdraw_address(session, notes["address"])
+        ray.warn_of_workers()
+        if state.session:
+            own = [state.raylet.socket, state.raylet.store_socket] if state.raylet else []
+            every = leftovers.sockets_of(state.session) if ray.setup.is_head else []
+            leftovers.remove_stale_sockets({*every, *own})
+            leftovers.record_session(self._folder, state.session)
+            if ray.setup.is_head and state.raylet:
+                await leftovers.withdraw_address(state.session, state.raylet.gcs_address)
         return Exit(Kind.CRASHED, "`ray start` left no process running")
 
     def close(self) -> None:
@@ -283,84 +122,29 @@ class RayDriver(Driver):
 
     # Stopping
 
-    async def drain(self, order: Order) -> None:
-        """It ends with the raylet, which exits once it is idle."""
-        if "port" not in self._notes:
-            return
-        self._drain = Drain(self, self._health or await self._find_node())
-        if await self._drain.ask(order):
-            self._told.add("drain")
-            await self._drain.follow(self._warn_of_workers)
+    async def drain(self, plan: StopPlan) -> str | None:
+        return await drain.drain(self._ray, plan)
 
-    def terminate(self, order: Order) -> None:
-        members = self.runner.members()
-        self._survey(members)
-        stuck, joined = self._stuck(), "port" in self._notes
-        waves = processes.waves(members, self.roles(members), order, stuck, joined)
-        self.runner.kept.stop(signal.SIGTERM, order.term_at, order.kill_at, waves)
-        self._warn_of_workers()
-        if joined and "raylet" not in self._lost and not stuck and self._once("drain"):
-            self._send(self._bar_new_work(order))
+    def terminate(self, plan: StopPlan) -> None:
+        ray, members = self._ray, self._context.members()
+        survey.look(ray, members, self._folder)
+        self._context.signal(plan, stopping.waves(ray.state, members, ray.roles(members), plan))
+        ray.warn_of_workers()
+        if stopping.must_mark_draining(ray.state):
+            self._send(self._mark_draining(plan))
 
-    def _stuck(self) -> tuple[str, ...]:
-        """The roles that would not exit on SIGTERM now."""
-        failing = self._health.failing if self._health else []
-        unanswered = self._drain is not None and self._drain.unanswered
-        if unanswered or "gcs" in self._lost or "gcs" in failing or "redis" in failing:
-            return ("raylet", "autoscaler")
-        return ("raylet",) if failing else ()
+    async def _mark_draining(self, plan: StopPlan) -> None:
+        """Mark the node as draining, so that interrupted tasks are not retried here."""
+        # Only after the workers have their SIGTERM: an idle raylet would exit and kill them.
+        await self._context.until(lambda: self._context.state.terminated, 1.0)
+        await drain.mark_draining(self._ray, plan, CALL_TIMEOUT)
 
-    async def _bar_new_work(self, order: Order) -> None:
-        """Or the raylet would retry the tasks that we interrupt on fresh workers."""
-        # Not before the workers have their SIGTERM: an idle raylet would exit and kill them.
-        await self.runner.engine.until(lambda: self.runner.terminated, 1.0)
-        await drain.request(self._health or await self._find_node(), order, _CALL_TIMEOUT)
+    # Showing
 
-    def _warn_of_workers(self) -> None:
-        others = self._health.others if self._health and self._is_head else 0
-        if others and self.runner.service.order and self._once("workers"):
-            attached = text.counted(others, "worker node")
-            self.runner.record("warning", f"this is the head, with {attached} still attached")
-
-    # Telling
-
-    def roles(self, members: list[Process]) -> dict[int, str]:
-        components = dict(self._notes.get("components", {}))
-        began = self.runner.kept.began
-        if not self._notes.get("settled") and began and began.get("leader"):
-            components |= {r: p.identity for p in members if (r := processes.component(p))}
-            components["ray-start"] = began["leader"]
-        return processes.roles(members, components)
+    def roles(self, members: Sequence[Member]) -> dict[int, str]:
+        return self._ray.roles(members)
 
     def exports(self) -> dict[str, str]:
-        address = self._notes.get("address")
-        return (
-            {"RAY_ADDRESS": address, **(LOOPBACK if self._spec.private else {})} if address else {}
-        )
-
-    def facts(self) -> dict[str, Any]:
-        health, service = self._health, self.runner.service
-        # Nothing is probed during a stop, so nothing is claimed.
-        checks = health.checks if health and service.phase in UP and not service.order else {}
-        return {
-            "address": self._notes.get("address") or self._spec.address,
-            "node_id": self._notes.get("node_id"),
-            "joined": bool(health and health.joined and "raylet" not in self._lost),
-            "head": self._is_head,
-            "session_dir": self._notes.get("session"),
-            "checks": {name: check.describe() for name, check in checks.items()},
-            "store": health and health.store,
-        }
-
-    def warnings(self) -> list[str]:
-        if self.runner.service.order:
-            return []
-        return [f"its {role} {_verb(cause)}" for role, cause in self._lost.items()]
-
-
-_TITLES = {"raylet": "the raylet", "gcs": "the GCS"}
-
-
-def _verb(cause: str) -> str:
-    """A cause, fit to follow its subject."""
-    return cause if cause.startswith("exited") else f"was {cause}"
+        if not (flags := self._ray.state.raylet):
+            return {}
+        return {"RAY_ADDRESS": flags.gcs_address, **(LOOPBACK if self._ray.spec.private else {})}

@@ -6,7 +6,6 @@ import os
 import shutil
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec import Struct
 
@@ -14,7 +13,7 @@ from nodectl.core import units
 from nodectl.host import folder as sockets
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
-from nodectl.store import state
+from nodectl.store import files
 
 
 class Session(Struct):
@@ -23,10 +22,20 @@ class Session(Struct):
     """When this node last began or ended a run in it, in seconds since the epoch."""
 
 
+class Pruned(Struct, frozen=True):
+    """What became of one session folder."""
+
+    path: str | None
+    bytes: int
+    removed: bool
+    why: str | None
+    """Why it was kept."""
+
+
 def remove_stale_sockets(paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
-            if not sockets.is_listening(path):  # Or a neighbour has taken the name since.
+            if not sockets.is_listening(path):  # Another node may have taken the name since.
                 os.unlink(path)
 
 
@@ -51,7 +60,7 @@ async def withdraw_address(session: str, address: str) -> None:
 
 
 async def _is_alias(written: str, address: str) -> bool:
-    """A worker on the head's machine writes the head's address there as it was given it."""
+    """Return whether both name one head. A worker on its machine writes the name that it used."""
     with contextlib.suppress(ValueError, OSError):
         (name, port), ours = units.address(written), units.address(address)
         if port == ours[1]:
@@ -70,29 +79,29 @@ def offer_address(session: str, address: str) -> None:
 def record_session(folder: Folder, session: str) -> None:
     with contextlib.suppress(OSError):
         os.makedirs(folder.sessions, 0o700, exist_ok=True)
-    state.save(f"{folder.sessions}/{os.path.basename(session)}.json", Session(session, time.time()))
+    files.save(f"{folder.sessions}/{os.path.basename(session)}.json", Session(session, time.time()))
 
 
-def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[dict[str, Any]]:
-    """Remove the sessions that this node recorded and no process uses. Tell of each."""
-    told: list[dict[str, Any]] = []
+def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Pruned]:
+    """Remove the sessions that this node recorded and that no process uses."""
+    results: list[Pruned] = []
 
     def complain(fault: str) -> None:
-        told.append({"path": None, "bytes": 0, "removed": False, "why": fault})
+        results.append(Pruned(None, 0, False, fault))
 
     names = os.listdir(folder.sessions) if os.path.isdir(folder.sessions) else []
     for record in [f"{folder.sessions}/{name}" for name in sorted(names) if name.endswith(".json")]:
-        session = state.load(record, Session, complain)
+        session = files.load(record, Session, complain)
         if not session or time.time() - session.used < older_than:
             continue
         if os.path.lexists(session.path):
             size, why = _size(session.path), _why_keep(session.path)
             why = why or (None if dry_run else _remove(session.path))
             removed = not (why or dry_run)
-            told.append({"path": session.path, "bytes": size, "removed": removed, "why": why})
+            results.append(Pruned(session.path, size, removed, why))
         if not (dry_run or os.path.lexists(session.path)):
             records.remove(record)
-    return told
+    return results
 
 
 def _why_keep(session: str) -> str | None:

@@ -48,7 +48,7 @@ DEATH_EXPECTED = 1
 DEATH_UNEXPECTED = 2
 DEATH_DRAINED = (3, 4)
 DRAIN_PREEMPTION = 2
-"""The one reason that Ray cannot turn down."""
+"""The only reason for a drain that Ray cannot refuse."""
 
 
 def _build() -> dict[str, Any]:

@@ -1,56 +1,71 @@
 """The cluster, one row a node."""
 
 import asyncio
-from typing import Any
+
+from msgspec import Struct
 
 from nodectl.core import text
-from nodectl.ray import messages
-from nodectl.ray.errors import CallError
-from nodectl.ray.rpc import Gcs
+from nodectl.ray.rpc import Gcs, NodeInfo
 
 _TIMEOUT = 3.0
 _DEATHS = {1: "stopped", 2: "died", 3: "drained (preempted)", 4: "drained (idle)"}
 
 
-async def table(gcs: Gcs, own_id: str | None) -> dict[str, Any]:
-    try:
-        nodes, available = await asyncio.gather(gcs.nodes(_TIMEOUT), gcs.available(_TIMEOUT))
-    except CallError as error:
-        return {"error": f"the head at {gcs.address} does not answer: {error}"}
-    ordered = sorted(nodes, key=lambda n: (n.state, not n.is_head, n.address, n.started_ms))
+class Amount(Struct, frozen=True):
+    used: float = 0.0
+    total: float = 0.0
+
+
+class Row(Struct, frozen=True):
+    node_id: str
+    address: str
+    hostname: str
+    head: bool
+    self: bool
+    state: str
+    cause: str | None
+    resources: dict[str, Amount]
+
+
+class Cluster(Struct, frozen=True):
+    nodes: list[Row]
+    totals: dict[str, Amount]
+
+
+async def fetch(gcs: Gcs, own_id: str | None) -> Cluster:
+    """Raises `CallError`."""
+    nodes, available = await asyncio.gather(gcs.nodes(_TIMEOUT), gcs.available(_TIMEOUT))
+    ordered = sorted(
+        nodes, key=lambda n: (n.state == "dead", not n.is_head, n.address, n.started_ms)
+    )
     rows = [_row(node, available.get(node.id), own_id) for node in ordered]
-    totals: dict[str, dict[str, float]] = {}
+    totals: dict[str, Amount] = {}
     for row in rows:
-        for name, amounts in row["resources"].items() if row["state"] != "dead" else ():
-            total = totals.setdefault(name, {"used": 0.0, "total": 0.0})
-            total["used"] += amounts["used"]
-            total["total"] += amounts["total"]
-    return {"nodes": rows, "totals": totals}
+        for name, amount in row.resources.items() if row.state != "dead" else ():
+            earlier = totals.get(name, Amount())
+            totals[name] = Amount(earlier.used + amount.used, earlier.total + amount.total)
+    return Cluster(rows, totals)
 
 
-def _row(node: Any, available: dict[str, float] | None, own_id: str | None) -> dict[str, Any]:
-    dead = node.state == messages.NODE_DEAD
-    draining = node.snapshot.state == messages.SNAPSHOT_DRAINING
-    cause = ": ".join(filter(None, [_DEATHS.get(node.death.reason, "unknown"), node.death.text]))
+def _row(node: NodeInfo, available: dict[str, float] | None, own_id: str | None) -> Row:
+    dead = node.state == "dead"
+    cause = ": ".join(filter(None, [_DEATHS.get(node.death_reason, "unknown"), node.death_text]))
 
     def used(name: str, total: float) -> float:
         # Ray leaves out a resource of which none is free, and a node that has yet to report.
         return 0.0 if dead or available is None else max(total - available.get(name, 0.0), 0.0)
 
-    return {
-        "node_id": node.id.hex(),
-        "address": text.printable(node.address),
-        "hostname": text.printable(node.hostname),
-        "head": node.is_head,
-        "self": node.id.hex() == own_id,
-        "state": "dead" if dead else "draining" if draining else "alive",
-        "cause": text.printable(cause) if dead else None,
-        "resources": {
-            text.printable(amount.name): {
-                "used": used(amount.name, amount.value),
-                "total": amount.value,
-            }
-            for amount in sorted(node.totals, key=lambda amount: amount.name)
-            if not amount.name.startswith("node:") and "_group_" not in amount.name
+    return Row(
+        node_id=node.id,
+        address=text.printable(node.address),
+        hostname=text.printable(node.hostname),
+        head=node.is_head,
+        self=node.id == own_id,
+        state=node.state,
+        cause=text.printable(cause) if dead else None,
+        resources={
+            text.printable(name): Amount(used(name, total), total)
+            for name, total in sorted(node.totals.items())
+            if not name.startswith("node:") and "_group_" not in name
         },
-    }
+    )

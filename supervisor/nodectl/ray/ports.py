@@ -1,7 +1,7 @@
 """Keeps the Ray nodes of one machine off each other's ports.
 
-Between choosing a port and Ray's binding it lie seconds. So a node first claims it, by binding
-an abstract Unix socket: every user's nodes see that, and it ends with its holder.
+Ray binds a port seconds after nodectl has chosen it. So a node first claims the port, by binding an
+abstract Unix socket. The nodes of all users can see such a claim, and it ends with its holder.
 """
 
 import asyncio
@@ -58,7 +58,7 @@ class Claims:
         return True
 
     async def wait_for(self, name: str, patience: float) -> None:
-        """Take a turn. If its holder keeps it too long, go on without."""
+        """Take a claim as soon as it is free. After `patience` seconds, go on without it."""
         deadline = asyncio.get_running_loop().time() + patience
         while not self.take(name) and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.05)
@@ -75,12 +75,12 @@ def is_free(port: int, host: str = "") -> bool:
         try:
             trial.bind((host, port))
         except OSError as error:
-            return error.errno != errno.EADDRINUSE  # Ray will have its say about anything else.
+            return error.errno != errno.EADDRINUSE  # Ray itself reports any other error.
     return True
 
 
 def holder(port: int) -> str:
-    """Who has a port, in words."""
+    """Return in words who has a port."""
     using = [c for c in psutil.net_connections("tcp") if c.laddr and c.laddr.port == port]
     using.sort(key=lambda connection: connection.status != psutil.CONN_LISTEN)
     pid = using[0].pid if using else _claimant(port)
@@ -100,7 +100,7 @@ def _claimant(port: int) -> int | None:
 
 
 def pinned(args: Sequence[str], head: bool, private: bool) -> dict[str, int]:
-    """The ports that must be had as they are, by flag."""
+    """Return the ports that must not be moved, by flag."""
     names = [*_PINNABLE, *(["--port", *_HEAD_DEFAULTS] if head else [])]
     given = {name: flags.value(args, name) for name in names}
     if head and not private and given["--port"] is None:
@@ -147,7 +147,7 @@ def assign(
 
 
 def _spare_ports(args: Sequence[str], claims: Claims, seed: str) -> Iterator[int]:
-    """Free ports, the same for the same seed: a restarted head should keep its address."""
+    """Yield free ports, the same for the same seed, so that a restarted head keeps its address."""
     low, high, listed = (flags.value(args, name) or "" for name in _WORKER_FLAGS)
     workers = range(int(low) if low.isdecimal() else 0, int(high) + 1 if high.isdecimal() else 0)
     ports = [p for p in _SPARE_PORTS if p not in workers and str(p) not in listed]

@@ -1,20 +1,73 @@
 """Calls to the GCS and to a raylet. Each has a timeout, and fails with `CallError`."""
 
+import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 from grpc_health.v1 import health_pb2
+from msgspec import Struct
 
 from nodectl.core import text
-from nodectl.engine.probes import GRPC_OPTIONS
+from nodectl.core.ray import output
+from nodectl.core.ray.state import StoreUsage
+from nodectl.engine.network_probes import GRPC_OPTIONS
 from nodectl.ray import messages
-from nodectl.ray.errors import CallError
 from nodectl.ray.messages import CLASSES
 from nodectl.ray.settings import Settings
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+
+
+class CallError(Exception):
+    def __init__(self, why: str, *, refused: bool = False) -> None:
+        super().__init__(why)
+        self.refused = refused
+        """Our credentials were refused, so trying again will not help."""
+
+
+class NodeInfo(Struct, frozen=True):
+    """One entry of the GCS's list of nodes."""
+
+    id: str
+    state: Literal["alive", "draining", "dead"]
+    address: str = ""
+    hostname: str = ""
+    port: int = 0
+    raylet_socket: str = ""
+    started_ms: int = 0
+    is_head: bool = False
+    totals: dict[str, float] = {}
+    activity: tuple[str, ...] = ()
+    """In Ray's words, what keeps the node busy."""
+    death_reason: int = 0
+    death_text: str = ""
+
+    @classmethod
+    def of(cls, node: Any) -> "NodeInfo":
+        draining = node.snapshot.state == messages.SNAPSHOT_DRAINING
+        return cls(
+            id=node.id.hex(),
+            state="dead"
+            if node.state == messages.NODE_DEAD
+            else "draining"
+            if draining
+            else "alive",
+            address=node.address,
+            hostname=node.hostname,
+            port=node.port,
+            raylet_socket=node.raylet_socket,
+            started_ms=node.started_ms,
+            is_head=node.is_head,
+            totals={amount.name: amount.value for amount in node.totals},
+            activity=tuple(node.snapshot.activity),
+            death_reason=node.death.reason,
+            death_text=node.death.text,
+        )
+
+    @property
+    def was_drained(self) -> bool:
+        return self.death_reason in messages.DEATH_DRAINED or output.REMOVED in self.death_text
 
 
 class Peer:
@@ -39,7 +92,7 @@ class Peer:
         return self._channel
 
     def disconnect(self) -> None:
-        """Calls under way go on. The next resolves the name again, and waits out no backoff."""
+        """Drop the channel, so that the next call resolves the name again and skips any backoff."""
         self._channel = None
 
     async def _call(self, path: str, request: Any, reply: Any, timeout: float) -> Any:
@@ -95,13 +148,14 @@ class Gcs(Peer):
         key = CLASSES["Key"](key=b"nodectl")
         await self._ray("InternalKVGcsService/InternalKVExists", "Outcome", timeout, key)
 
-    async def nodes(self, timeout: float) -> Sequence[Any]:
-        return list((await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout)).nodes)
+    async def nodes(self, timeout: float) -> list[NodeInfo]:
+        answer = await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout)
+        return [NodeInfo.of(node) for node in answer.nodes]
 
-    async def available(self, timeout: float) -> dict[bytes, dict[str, float]]:
+    async def available(self, timeout: float) -> dict[str, dict[str, float]]:
         method = "NodeResourceInfoGcsService/GetAllAvailableResources"
         answer = await self._ray(method, "AllAvailable", timeout)
-        return {node.id: {a.name: a.value for a in node.amounts} for node in answer.nodes}
+        return {node.id.hex(): {a.name: a.value for a in node.amounts} for node in answer.nodes}
 
     async def actor_pids(self, node_id: str, timeout: float) -> set[int]:
         answer = await self._ray("ActorInfoGcsService/GetAllActorInfo", "Actors", timeout)
@@ -132,5 +186,14 @@ class Raylet(Peer):
         # Its gRPC health service answers from another thread. This call needs the main one.
         await self._ray("NodeManagerService/GetSystemConfig", "Empty", timeout)
 
-    async def stats(self, timeout: float) -> Any:
-        return await self._ray("NodeManagerService/GetNodeStats", "Stats", timeout)
+    async def store_usage(self, timeout: float) -> StoreUsage:
+        store = (await self._ray("NodeManagerService/GetNodeStats", "Stats", timeout)).store
+        return StoreUsage(store.used, store.capacity)
+
+
+class Peers:
+    """Keeps one connection for each address."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.gcs = functools.lru_cache(1)(lambda address: Gcs(address, settings))
+        self.raylet = functools.lru_cache(1)(lambda address: Raylet(address, settings))

@@ -20,7 +20,7 @@ class Settings:
 
     @property
     def uses_redis(self) -> bool:
-        """For the GCS's tables, which then outlive a head."""
+        """Whether the GCS stores its tables in Redis, where they outlive a head."""
         return bool(self.env.get("RAY_REDIS_ADDRESS"))
 
     @property
@@ -35,14 +35,14 @@ class Settings:
         return self._path(self.env.get("RAY_AUTH_TOKEN_PATH") or f"{home}/.ray/auth_token")
 
     def token(self) -> str:
-        """Read anew each time, so that a corrected file takes effect."""
+        """Return the token. It is read each time, so that a corrected file takes effect."""
         if not self.may_need_token:
             return ""
         given = self.env.get("RAY_AUTH_TOKEN")
         return (given or read_file(self.token_source).decode(errors="replace")).strip()
 
     def tls(self) -> tuple[bytes, bytes, bytes] | None:
-        """The authority's certificate, our key and our certificate. Faults are ValueErrors."""
+        """Return the CA's certificate, our key and our certificate. Raises ValueError."""
         if self.env.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
             return None
 

@@ -6,14 +6,109 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from nodectl.core.reports import Changes, NamedProcess, ProcessEvidence, Report
 from nodectl.host import records
-
-Event = dict[str, Any]
 
 _FILE_SIZE = 4 << 20
 _MOST_UNWRITTEN = 2000
+
+
+class Start(Struct, frozen=True):
+    pid: int
+
+
+class Signal(Struct, frozen=True):
+    signal: str
+    count: int
+    processes: list[NamedProcess]
+
+
+class Evidence(Struct, frozen=True):
+    processes: list[ProcessEvidence]
+    output: list[str]
+
+
+class Request(Struct, frozen=True):
+    by: str
+    reason: str | UnsetType = UNSET
+    grace: float | UnsetType | None = UNSET
+    changes: Changes | UnsetType = UNSET
+
+
+class NodeEnd(Struct, frozen=True):
+    code: int
+    seconds: float
+
+
+Details = Start | Signal | Evidence | Request | NodeEnd | Report
+_DETAILS: dict[str, type[Details]] = {
+    "start": Start,
+    "signal": Signal,
+    "evidence": Evidence,
+    "request": Request,
+    "stopped": NodeEnd,
+    "exit": Report,
+    "survivor": Report,
+}
+
+
+class _Line(Struct):
+    """The fields that every stored event has."""
+
+    format: int
+    time: float
+    kind: str
+    service: str | None
+    message: str
+    run: int | None = None
+
+
+class Event(Struct, frozen=True):
+    kind: str
+    service: str | None
+    message: str
+    run: int | None = None
+    """The number of the run that it is about."""
+    details: Details | None = None
+    time: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def report(self) -> Report | None:
+        """The report, if the event is the end of a run."""
+        return self.details if isinstance(self.details, Report) else None
+
+    def to_json(self) -> dict[str, object]:
+        """Return the event as it is stored and shown, with its details at the top level."""
+        common = {"format": records.FORMAT, "time": self.time, "kind": self.kind}
+        common |= {"service": self.service, "message": self.message}
+        run = {} if self.run is None else {"run": self.run}
+        return {**common, **run, **(msgspec.to_builtins(self.details) or {})}
+
+    @classmethod
+    def from_json(cls, line: bytes) -> "Event | None":
+        """Return the event in a line, or None if it is torn, corrupt or from a newer release."""
+        try:
+            fields = json.loads(line)
+            head = msgspec.convert(fields, _Line)
+            kind = _DETAILS.get(head.kind)
+            details = msgspec.convert(fields, kind) if kind else None
+        except (ValueError, RecursionError, msgspec.ValidationError):
+            return None
+        if head.format > records.FORMAT:
+            return None
+        return cls(head.kind, head.service, head.message, head.run, details, head.time)
+
+
+class Position(Struct, frozen=True):
+    """A place in the history: a file, which may since have been rotated, and an offset in it."""
+
+    inode: int = 0
+    offset: int = 0
 
 
 class Writer:
@@ -24,18 +119,17 @@ class Writer:
         self._unwritten: collections.deque[bytes] = collections.deque(maxlen=_MOST_UNWRITTEN)
         self._fd: int | None = None
 
-    def add(self, kind: str, service: str | None, message: str, **details: Any) -> Event:
-        event = {
-            "format": records.FORMAT,
-            "time": time.time(),
-            "kind": kind,
-            "service": service,
-            "message": message,
-            **details,
-        }
-        self._unwritten.append(json.dumps(event).encode() + b"\n")
+    def add(self, event: Event) -> None:
+        self._unwritten.append(json.dumps(event.to_json()).encode() + b"\n")
         self.flush()
-        return event
+
+    def position(self) -> Position:
+        """Return where the next event will be."""
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return Position()
+        return Position(status.st_ino, status.st_size)
 
     def flush(self) -> None:
         with contextlib.suppress(OSError):
@@ -70,12 +164,12 @@ class Writer:
 class Reader:
     """Each call of `read` gives the events since the last, across rotations."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, start: Position | None = None) -> None:
         self._path = path
-        self._file = _open(f"{path}.1")
+        self._file = _open_at(path, start) if start else _open(f"{path}.1")
         self._partial = b""
         self.skipped = 0
-        """Lines that are torn, corrupt or from a newer release."""
+        """How many lines were torn, corrupt or from a newer release."""
 
     def read(self) -> Iterator[Event]:
         while True:
@@ -97,18 +191,10 @@ class Reader:
     def _parse(self, data: bytes) -> Iterator[Event]:
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in filter(None, lines):
-            try:
-                event = json.loads(line)
-                usable = event["format"] <= records.FORMAT and event.keys() >= _FIELDS
-            except (ValueError, TypeError, KeyError):
-                usable = False
-            if usable:
+            if event := Event.from_json(line):
                 yield event
             else:
                 self.skipped += 1
-
-
-_FIELDS = {"time", "kind", "service", "message"}
 
 
 def _open(path: str) -> BinaryIO | None:
@@ -118,6 +204,15 @@ def _open(path: str) -> BinaryIO | None:
         return None
 
 
-def read(path: str) -> list[Event]:
-    with contextlib.closing(Reader(path)) as reader:
+def _open_at(path: str, start: Position) -> BinaryIO | None:
+    for file in filter(None, map(_open, (path, f"{path}.1"))):
+        if os.fstat(file.fileno()).st_ino == start.inode:
+            file.seek(start.offset)
+            return file
+        file.close()
+    return None
+
+
+def read(path: str, start: Position | None = None) -> list[Event]:
+    with contextlib.closing(Reader(path, start)) as reader:
         return list(reader.read())

@@ -1,4 +1,4 @@
-"""Reads the logs that keepers write. Their layout is told in `host/output.py`."""
+"""Reads the logs that keepers write. Their layout is described in `host/output.py`."""
 
 import bisect
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from nodectl.host import output, procfs
 
 TAIL = 8192
-"""Bytes that hold a screen of last lines."""
+"""How many bytes to read for a screenful of last lines."""
 
 _BLOCK = 1 << 16
 
@@ -27,14 +27,14 @@ class Log:
         self._folder = f"{logs}/{name}"
 
     def start(self) -> int:
-        """The offset of the oldest byte that is kept."""
+        """Return the offset of the oldest byte that is kept."""
         return min(output.segments(self._folder), default=0)
 
     def end(self) -> int:
         return output.end_of(self._folder)
 
     def read(self, offset: int, most: int = _BLOCK) -> tuple[int, bytes]:
-        """Some bytes from `offset` on, and where they begin: later, if those were rotated away."""
+        """Return an offset and bytes from there on. It is `offset`, unless that is rotated away."""
         starts = output.segments(self._folder)
         for start in starts[max(bisect.bisect_right(starts, offset) - 1, 0) :]:
             try:
@@ -55,7 +55,7 @@ class Log:
         return found.decode(errors="replace")
 
     def start_of_last(self, lines: int) -> int:
-        """The offset at which the last `lines` lines begin."""
+        """Return the offset at which the last `lines` lines begin."""
         end = position = self.end()
         if not lines:
             return end
@@ -74,7 +74,7 @@ class Log:
         return position
 
     def start_of_time(self, moment: float) -> int:
-        """The offset of the first byte written at `moment` or later."""
+        """Return the offset of the first byte written at `moment` or later."""
         for start in output.segments(self._folder):
             for offset, time in self._marks(start):
                 if time >= moment:
@@ -82,7 +82,7 @@ class Log:
         return self.end()
 
     def pieces(self, offset: int, end: int) -> Iterator[tuple[float, int, bytes]]:
-        """The bytes between two offsets, each piece with its time and its offset."""
+        """Yield the bytes between two offsets, each piece with its time and its offset."""
         marks: list[tuple[int, float]] = []
         indexed = None
         while offset < end:
@@ -115,7 +115,7 @@ class Lines:
         self.held = b""
 
     def feed(self, data: bytes, prefix: bytes) -> bytes:
-        """The lines that `data` completes. An endless one is folded.
+        """Return the lines that `data` completes. A very long line is split.
 
         Each has the `prefix` that came with its first byte.
         """

@@ -1,38 +1,18 @@
-"""How launcher, keepers and daemon talk: one JSON object a line, each with a "type".
-
-A new daemon must adopt old keepers, so a message keeps its meaning for good. Either side
-ignores types and fields that it does not know; anything more needs a new `PROTOCOL`.
-
-daemon to launcher   spawn {run, ...}: see keeper.py   alive   notify {text}
-                     budget {seconds}: the longest stop   stopping {kill_at}
-                     forget {run}   exit {code}   upgrade {python}
-launcher to daemon   hello {protocol, signals, kill_at, replaced}   signal {name}
-                     spawned {run, error}
-daemon to keeper     stop {signal, term_at, kill_at, waves}   watch {processes}
-                     follow: say when there is output   taken: the journal is read to its end
-keeper to daemon     its journal from the start, then each entry as it is made: began, launched,
-                     refused, notified, exited, signalled, killing, ended. Not journalled:
-                     replayed, output {dropped}, watchdog
-
-Times are CLOCK_MONOTONIC, which all processes of a boot share.
-"""
+"""Connections and an event loop for the launcher and the keepers, which do without asyncio."""
 
 import json
 import select
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
-PROTOCOL = 1
+from nodectl.host.protocol import encode
 
-Message = dict[str, Any]
-
-
-def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+Incoming = TypeVar("Incoming")
+Outgoing = TypeVar("Outgoing", bound=Mapping[str, object])
 
 
-class Channel:
+class Channel(Generic[Incoming, Outgoing]):
     """One end of a connection that never blocks, whatever the other end does."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -46,7 +26,7 @@ class Channel:
     def backlog(self) -> int:
         return len(self._outgoing)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Outgoing) -> None:
         self._outgoing += encode(message)
         self.flush()
 
@@ -58,7 +38,7 @@ class Channel:
         except OSError:
             self._outgoing.clear()
 
-    def receive(self) -> list[Message]:
+    def receive(self) -> list[Incoming]:
         try:
             data = self.connection.recv(1 << 16)
         except BlockingIOError:
@@ -71,7 +51,7 @@ class Channel:
 
 
 class Poller:
-    """One wait of a loop: say what to wait for, then `wait`."""
+    """One turn of an event loop: register a handler for each descriptor, then `wait`."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -81,7 +61,9 @@ class Poller:
         self._poll.register(fd, events)
         self._handlers[fd] = handler
 
-    def on_channel(self, channel: Channel, handler: Callable[[Message], object]) -> None:
+    def on_channel(
+        self, channel: Channel[Incoming, Outgoing], handler: Callable[[Incoming], object]
+    ) -> None:
         def serve() -> None:
             if channel.backlog:
                 channel.flush()

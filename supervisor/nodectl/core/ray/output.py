@@ -1,17 +1,16 @@
-"""How Ray's failures are told: those of our calls, of `ray start`, and of its components."""
+"""Picks the lines that explain a failure out of the output of `ray start` and of Ray's logs."""
 
 import itertools
-import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nodectl.core import text
 
 REMOVED = "Terminated by autoscaler"
-"""All that tells the autoscaler's removal of a node from a SIGTERM to its raylet."""
+"""The only sign that the autoscaler removed a node, and that nobody just sent it SIGTERM."""
 
 ENOUGH = 1 << 16
-"""Bytes of output that reach back beyond a stack trace, to its cause."""
+"""How many bytes to read from the end of a log, to reach the cause above a stack trace."""
 
 _MISMATCH = re.compile(
     r"Version mismatch.*?Ray: (\S+).*?Python: (\S+).*?Ray: (\S+).*?Python: (\S+)", re.DOTALL
@@ -28,15 +27,8 @@ _APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to f
 _FATAL = re.compile(r".*\[[^]]* [CF] \d+ \d+\][^:]*:\d+: +(?:Check failed: .* not OK: )?(.+)")
 _LOG_LINE = re.compile(r"\[[^]]* [IWECF] \d+ \d+\]")
 _TELLING = re.compile(r"\[[^]]* [WECF] \d+ \d+\]|.*(?:received SIGTERM|shutdown triggered)")
-# The second is what our own probe of the store leaves.
+# Our own check of the plasma store causes the second of these.
 _NOISE = re.compile(r"state-dump|Disconnecting client due to connection error")
-
-
-class CallError(Exception):
-    def __init__(self, why: str, *, refused: bool = False) -> None:
-        super().__init__(why)
-        self.refused = refused
-        """The fault is in our credentials, and will not pass by itself."""
 
 
 def _without_stacks(output: str) -> list[str]:
@@ -63,12 +55,12 @@ def _first(form: re.Pattern[str], lines: Iterable[str]) -> str | None:
 
 
 def fatal(output: Sequence[str]) -> str | None:
-    """What a component gave as its reason to abort."""
+    """Return what a component gave as its reason to abort."""
     return _first(_FATAL, output)
 
 
 def reason(output: Sequence[str]) -> str | None:
-    """Ray's own reason for a failed `ray start`."""
+    """Return Ray's own reason for a failed `ray start`."""
     told = fatal(output) or _first(_COMPLAINT, output) or _first(_EXCEPTION, reversed(output))
     return told or next(reversed(output), None)
 
@@ -77,25 +69,15 @@ def without_traceback(output: Sequence[str]) -> list[str]:
     return [line for line in output if not line.startswith(_TRACEBACK)]
 
 
-def _end_of(path: str) -> list[str]:
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - ENOUGH, 0))
-            return _without_stacks(file.read().decode(errors="replace"))
-    except OSError:
-        return []
+def tells_of_drain(raylet_log: str) -> bool:
+    return "The node is drained" in raylet_log or REMOVED in raylet_log
 
 
-def tells_of_drain(raylet_logs: Sequence[str]) -> bool:
-    lines = (line for path in raylet_logs for line in _end_of(path))
-    return any("The node is drained" in line or REMOVED in line for line in lines)
-
-
-def quote(paths: Sequence[str]) -> list[str]:
-    """The end of a component's logs: its last complaints, and its last words."""
+def quote(logs: Mapping[str, str]) -> list[str]:
+    """Return a component's last warnings and last lines, given the end of each log by its path."""
     quoted: list[str] = []
-    for path in paths:
-        lines = _end_of(path)
+    for path, content in logs.items():
+        lines = _without_stacks(content)
         own = [line for line in lines if _LOG_LINE.match(line) and not _NOISE.search(line)]
         telling = [line for line in own[:-3] if _TELLING.match(line)]
         last = text.last_lines("\n".join(telling[-5:] + own[-3:] or lines), 8)

@@ -5,25 +5,26 @@ import contextlib
 import json
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
 
 from nodectl.host import folder as sockets
-from nodectl.host import records, wire
+from nodectl.host import protocol
 from nodectl.host.folder import Folder
-from nodectl.host.wire import Message
-from nodectl.store import state
+from nodectl.host.protocol import FromKeeper, FromLauncher, Hello, Spawn, ToKeeper, ToLauncher
+from nodectl.store import journals
 
 _LONGEST_LINE = 1 << 24
 
 
-async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
+async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
     with contextlib.suppress(ConnectionError):
         while (line := await reader.readline()).endswith(b"\n"):
             yield json.loads(line)
 
 
-class LauncherLink:
+class LauncherConnection:
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Message
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Hello
     ) -> None:
         self._reader = reader
         self._writer = writer
@@ -31,22 +32,23 @@ class LauncherLink:
         self.hello = hello
 
     @classmethod
-    async def open(cls, fd: int) -> "LauncherLink":
+    async def open(cls, fd: int) -> "LauncherConnection":
         reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=fd))
         return cls(reader, writer, json.loads(await reader.readline()))
 
-    def send(self, kind: str, **fields: object) -> None:
+    def send(self, message: ToLauncher) -> None:
         if not self._writer.is_closing():
-            self._writer.write(wire.encode({"type": kind, **fields}))
+            self._writer.write(protocol.encode(message))
 
-    def spawn(self, request: Message) -> asyncio.Future[str | None]:
+    def spawn(self, request: Spawn) -> asyncio.Future[str | None]:
         """Have a keeper forked. The result is why that failed, if it did."""
         self._spawns[request["run"]] = asyncio.get_running_loop().create_future()
-        self.send("spawn", **request)
+        self.send(request)
         return self._spawns[request["run"]]
 
     async def serve(self, on_signal: Callable[[str], None]) -> None:
-        """Returns when the launcher is dead."""
+        """Handle the launcher's messages until it is dead."""
+        message: FromLauncher
         async for message in _lines(self._reader):
             if message["type"] == "signal":
                 on_signal(message["name"])
@@ -61,25 +63,25 @@ class LauncherLink:
             await self._writer.wait_closed()
 
 
-class KeeperLink:
+class KeeperConnection:
     def __init__(self, folder: Folder, run: str, complain: Callable[[str], None]) -> None:
         self._folder = folder
         self._run = run
         self._complain = complain
         self._writer: asyncio.StreamWriter | None = None
-        self._standing: dict[str, Message] = {}
+        self._standing: dict[str, ToKeeper] = {}
 
-    def send(self, kind: str, **fields: object) -> None:
-        """Tell the keeper now, and any keeper that we connect to later."""
-        self._standing[kind] = {"type": kind, **fields}
-        self._write(self._standing[kind])
+    def send(self, message: ToKeeper) -> None:
+        """Send now. The last message of each type is also sent on every later connection."""
+        self._standing[message["type"]] = message
+        self._write(message)
 
-    def _write(self, message: Message) -> None:
+    def _write(self, message: ToKeeper) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(wire.encode(message))
+            self._writer.write(protocol.encode(message))
 
-    async def messages(self) -> AsyncGenerator[Message, None]:
-        """All that the keeper has to say, from its first word until it is gone."""
+    async def messages(self) -> AsyncGenerator[FromKeeper, None]:
+        """Yield the keeper's messages from the start of its journal, until the keeper is gone."""
         journalled = 0
         if connection := await self._connect():
             reader, self._writer = await asyncio.open_unix_connection(
@@ -94,28 +96,14 @@ class KeeperLink:
                     if message["type"] == "ended":
                         self._write({"type": "taken"})
                         with contextlib.suppress(ConnectionError):
-                            await reader.read()  # The keeper, too, is gone when we return.
+                            await reader.read()  # Wait for the keeper's own exit.
                         return
-        for entry in self._stored()[journalled:]:
+        for entry in journals.load(self._folder, self._run, self._complain)[journalled:]:
             yield entry
 
     async def _connect(self) -> socket.socket | None:
         while True:
             try:
                 return sockets.connect(self._folder.keeper_socket(self._run))
-            except OSError:  # Out of descriptors, say. It must not pass for the keeper's death.
+            except OSError:  # Such as a lack of descriptors. The keeper may well be alive.
                 await asyncio.sleep(0.1)
-
-    def _stored(self) -> list[Message]:
-        path = self._folder.journal(self._run)
-        try:
-            entries = (records.read(path) or {"entries": []}).get("entries")
-            if isinstance(entries, list) and all(
-                isinstance(e, dict) and "at" in e for e in entries
-            ):
-                return entries
-            fault = "is not a journal"
-        except records.UnreadableError as error:
-            fault = str(error)
-        self._complain(f"{path} {fault}; it is set aside as {state.set_aside(path)}")
-        return []

@@ -5,7 +5,7 @@ import contextlib
 import os
 import ssl
 import urllib.parse
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -16,7 +16,7 @@ from nodectl.core import units
 
 GRPC_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
-    # A channel of its own, or it would share the failures and the backoff of an earlier one.
+    # So that a new channel does not inherit the failures and the backoff of an earlier one.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", 256 << 20),
 )
@@ -51,7 +51,7 @@ async def tcp(address: str) -> None:
 
 
 async def http(url: str) -> None:
-    """As for Kubernetes, a status from 200 to 399 passes, and certificates are not checked."""
+    """As in Kubernetes, a status from 200 to 399 passes, and certificates are not checked."""
     parts = urllib.parse.urlsplit(url)
     tls = None
     if parts.scheme == "https":
@@ -89,3 +89,6 @@ async def grpc_health(address: str, service: str) -> None:
             raise ProbeError(f"{address}: {error.code().name}") from None
     if reply.status != health_pb2.HealthCheckResponse.SERVING:
         raise ProbeError(health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status))
+
+
+BY_KIND: dict[str, Callable[..., Awaitable[None]]] = {"http": http, "tcp": tcp, "grpc": grpc_health}

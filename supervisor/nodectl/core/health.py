@@ -1,0 +1,101 @@
+"""Whether the node is ready, and in words why a service is not."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from nodectl.core import order, text
+from nodectl.core.node import Node
+from nodectl.core.run import Run
+from nodectl.core.service import INACTIVE, Phase, Service
+
+_MOST_REASONS = 20
+_VERBS = {Phase.BACKOFF: "is backing off", Phase.FAILED: "has failed"}
+
+Runs = Mapping[str, Run]
+"""The record of each current run, by the text of its id."""
+
+
+class Health(Struct, frozen=True):
+    ready: bool
+    reasons: list[str]
+    """Why the node is not ready."""
+    warnings: list[str]
+    """Why the node is degraded."""
+    groups: dict[str, list[str]]
+    """The instances that each name stands for: a service, or one replica of it."""
+
+
+def of(node: Node, runs: Runs, other_warnings: Iterable[str]) -> Health:
+    groups: dict[str, list[str]] = {}
+    for name, service in node.services.items():
+        if not service.retired:
+            groups.setdefault(service.spec.group, []).append(name)
+            groups[name] = groups.get(name) or [name]
+    unready = [s for s in node.services.values() if not (s.ready or s.retired or s.spec.attached)]
+    blocking = reasons(node, runs, [s for s in unready if s.spec.required])
+    if node.shutdown:
+        blocking.insert(0, f"the node is being {node.shutdown.request.cause}")
+    optional = [s for s in unready if not s.spec.required and s.wanted]
+    warnings = reasons(node, runs, [s for s in optional if s.phase is not Phase.DONE])
+    return Health(not blocking, blocking, [*warnings, *other_warnings], groups)
+
+
+def reasons(node: Node, runs: Runs, unready: list[Service]) -> list[str]:
+    """Return a line for each of the first services that are not ready."""
+    lines = []
+    for service in unready[:_MOST_REASONS]:
+        state = f"{service.spec.name} {_VERBS.get(service.phase, f'is {service.phase}')}"
+        lines.append(": ".join(filter(None, [state, detail(node, runs, service)])))
+    more = len(unready) - _MOST_REASONS
+    return lines + ([f"and {more} more"] if more > 0 else [])
+
+
+def detail(node: Node, runs: Runs, service: Service) -> str:
+    """Return what a service waits for, or what is wrong with it."""
+    if service.phase is Phase.BACKOFF or service.phase in INACTIVE:
+        last = service.last_exit
+        return "; ".join(filter(None, [last.cause if last else "", service.why_not]))
+    if service.survived:
+        return "processes have outlasted SIGKILL"
+    if service.awaits_start:
+        unready = {s.spec.group for s in node.services.values() if not s.ready}
+        return f"waits for {text.listing([g for g in service.spec.after if g in unready])}"
+    if service.awaits_stop:
+        return "stops after the services that need it"
+    if service.phase is Phase.DRAINING and (run := runs.get(str(service.run))) and run.holding:
+        return f"held by {run.holding}"
+    return service.exit.cause if service.exit and service.exit.failed else service.why_not
+
+
+def only_waits_outside(node: Node) -> bool:
+    """Return whether all that is not ready waits for something beyond this node, such as a head."""
+    services = [s for s in node.services.values() if s.wanted]
+    delayed = {s.spec.group for s in services if s.preparing and s.why_not}
+    graph = order.graph(s.spec for s in services)
+    return bool(delayed) and all(
+        s.ready
+        or not s.spec.required
+        or s.spec.group in delayed
+        or (s.awaits_start and not delayed.isdisjoint(order.needed_by([s.spec.group], graph)))
+        for s in services
+    )
+
+
+def transition(old: Service, new: Service) -> tuple[str, str] | None:
+    """Return the kind and the text of the history's event for a change, if it deserves one."""
+    if new.ready and not old.ready:
+        return "ready", "ready"
+    if old.ready and not new.ready and new.why_not:
+        return "unready", f"not ready: {new.why_not}"
+    if new.preparing and new.why_not and not old.why_not:
+        return "waiting", new.why_not
+    if new.phase is old.phase:
+        return None
+    if new.phase is Phase.DRAINING:
+        return "drain", "draining"
+    if new.phase is Phase.BACKOFF and new.timer:
+        return "backoff", f"restart in {text.duration(new.timer - new.since)}"
+    if new.phase is Phase.FAILED:
+        return "failed", new.why_not or "will not be restarted"
+    return None

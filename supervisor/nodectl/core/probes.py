@@ -1,0 +1,65 @@
+"""When a service is probed, and what each result means.
+
+Which probes are due depends only on the stored state, so it is the same after a launch and after
+an adoption by a new daemon.
+"""
+
+from msgspec.structs import replace
+
+from nodectl.core import events as e
+from nodectl.core import text
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.run import Failures, Run
+from nodectl.core.service import Phase, Service
+from nodectl.core.spec import Timing
+
+READY = "ready"
+LIVE = "live"
+
+SETTLE = 0.3
+"""A service without a readiness probe is ready once it has lived this long."""
+_FIRST_GAP = 0.05
+_GAP_GROWTH = 1.3
+
+
+def due(service: Service, run: Run) -> set[str]:
+    """Return the probes that should be running now."""
+    spec = service.spec
+    up = run.detached if spec.type == "forking" else run.launched
+    if not (up and service.serving) or spec.type == "oneshot":
+        return set()
+    if service.phase is Phase.STARTING:
+        return {READY}
+    repeats = spec.ready is not None and spec.ready.kind != "notify"
+    return {name for name, wanted in ((READY, repeats), (LIVE, spec.live)) if wanted}
+
+
+def pause(timing: Timing, tries: int | None) -> float:
+    """Return how long to wait before a probe.
+
+    `tries` is None for a routine probe. For a service that is not ready, it counts the probes so
+    far: the first comes at once, and the gaps then grow to the interval.
+    """
+    if tries is None:
+        return timing.interval
+    return min(_FIRST_GAP * _GAP_GROWTH ** min(tries - 1, 100), timing.interval) if tries else 0.0
+
+
+def after_probe(
+    service: Service, run: Run, name: str, timing: Timing, fault: str | None, at: float
+) -> tuple[Run, e.RunEvent | None]:
+    """Take in a probe that ended at the time `at`. Return the new record, and what follows."""
+    cleared = replace(run, failures={key: f for key, f in run.failures.items() if key != name})
+    if name == READY and not service.ready:
+        return cleared, e.BecameUnready(service.run, fault) if fault else e.BecameReady(service.run)
+    if not fault:
+        return cleared, None
+    earlier = run.failures.get(name, Failures())
+    if at <= earlier.at:
+        return run, None
+    if earlier.count + 1 < timing.failures:
+        return replace(run, failures={**run.failures, name: Failures(earlier.count + 1, at)}), None
+    if name == READY:
+        return cleared, e.BecameUnready(service.run, fault)
+    cause = f"failed its liveness probe {text.counted(timing.failures, 'time')} in a row ({fault})"
+    return run, e.Ended(service.run, Exit(Kind.UNRESPONSIVE, cause))

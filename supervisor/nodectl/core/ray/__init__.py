@@ -1,0 +1,1 @@
+"""Ray's rules, as pure functions of the stored `RayState`. `nodectl.ray` carries them out."""

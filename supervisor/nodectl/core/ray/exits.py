@@ -1,0 +1,62 @@
+"""What the exit of `ray start`, or of one of Ray's components, means for the run."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.ray import output
+from nodectl.core.ray.health import Setup
+from nodectl.core.ray.state import RayState
+
+VITAL = ("raylet", "gcs")
+"""The components whose exit ends the run."""
+EXITED_DURING_START = "exited during the start"
+
+_TITLES = {"raylet": "the raylet", "gcs": "the GCS"}
+_STATE_LOST = "the cluster's state goes with the head, unless the GCS stores it outside"
+_DRAINED = "was drained from outside, so only `nodectl start ray` brings it back"
+
+
+def as_verb(cause: str) -> str:
+    """Return a cause in the form that can follow its subject."""
+    return cause if cause.startswith("exited") else f"was {cause}"
+
+
+def of_ray_start(ended: Exit, lines: Sequence[str]) -> Exit:
+    """Explain a `ray start` that failed, by the last lines of its output."""
+    if mismatch := output.mismatch(lines):
+        return replace(ended, kind=Kind.REJECTED, cause=mismatch)
+    if why := output.reason(lines) if ended.code else None:
+        return replace(ended, kind=Kind.NOT_LAUNCHED, cause=f"`ray start` failed: {why}")
+    return replace(ended, cause=f"`ray start` {as_verb(ended.cause)}")
+
+
+def missing_at_start(ray: RayState, setup: Setup) -> Exit | None:
+    """Return the run's end if `ray start` has left no raylet, or on a head no GCS."""
+    for role in VITAL if setup.is_head else ("raylet",):
+        if role not in ray.components:
+            return Exit(Kind.CRASHED, f"{_TITLES[role]} was gone when `ray start` ended")
+    return None
+
+
+def of_component(role: str, ended: Exit, last_lines: Sequence[str], setup: Setup) -> Exit:
+    """Explain the exit of a vital component that nobody asked for. Even code 0 is a crash."""
+    fatal = output.fatal(last_lines)
+    cause = f"{_TITLES[role]} {as_verb(ended.cause)}" + (f": {fatal}" if fatal else "")
+    kind = ended.kind if ended.failed else Kind.CRASHED
+    return replace(ended, kind=kind, cause=_with_loss(cause.rstrip("."), setup))
+
+
+def of_outside_drain(ended: Exit, setup: Setup) -> Exit:
+    return replace(ended, kind=Kind.DRAINED, cause=_with_loss(_DRAINED, setup))
+
+
+def of_failed_checks(why: str, ray: RayState, setup: Setup) -> Exit:
+    if ray.drained_outside:
+        return Exit(Kind.DRAINED, _with_loss(f"{_DRAINED}; {why}", setup))
+    return Exit(Kind.UNRESPONSIVE, _with_loss(why, setup))
+
+
+def _with_loss(cause: str, setup: Setup) -> str:
+    return f"{cause}; {_STATE_LOST}" if setup.is_head and not setup.uses_redis else cause

@@ -1,0 +1,86 @@
+"""Gives each of Ray's processes its role, such as "raylet" or "worker".
+
+A name only labels a process that is known to be ours. It never chooses one.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from nodectl.core import text
+from nodectl.core.run import Member
+
+_PROGRAMS = {
+    "raylet": "raylet",
+    "gcs_server": "gcs",
+    "monitor.py": "autoscaler",
+    "log_monitor.py": "log-monitor",
+    "dashboard.py": "dashboard",
+    "ray.util.client.server": "client-server",
+}
+_AGENT_MARKS = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "/agent.py", "/agent/main.py")
+_WORKER_MARKS = ("/default_worker.py", "/setup_worker.py")
+_JOB_WATCHER = "while kill -s 0"
+
+
+def component(argv: Sequence[str]) -> str | None:
+    """Return the role of a program that `ray start` begins, or None for any other."""
+    names = (word.rpartition("/")[2] for word in argv[:4])
+    return next((_PROGRAMS[name] for name in names if name in _PROGRAMS), None)
+
+
+def components(members: Sequence[Member]) -> dict[str, Member]:
+    """Return the oldest process of each component, by role. Its forks look the same."""
+    found: dict[str, Member] = {}
+    for process in sorted(members, key=lambda process: process.started):
+        if role := component(process.argv):
+            found.setdefault(role, process)
+    return found
+
+
+def looks_like_ray(argv: Sequence[str]) -> bool:
+    return argv[0].startswith("ray::") or bool(component(argv) and "/ray/" in " ".join(argv[:4]))
+
+
+def assign(members: Sequence[Member], known: Mapping[str, tuple[int, int]]) -> dict[int, str]:
+    """Return the role of each PID. `members` has parents first, and `known` the components."""
+    begun = {identity: role for role, identity in known.items()}
+    found: dict[int, str] = {}
+    titles: dict[int, str] = {}
+    for process in members:
+        titles[process.pid] = " ".join(process.argv[:4])
+        found[process.pid] = begun.get(process.identity) or _role(
+            titles[process.pid], found.get(process.ppid), titles.get(process.ppid, "")
+        )
+    return found
+
+
+def _role(title: str, parent: str | None, parent_title: str) -> str:
+    if parent in ("raylet", None) and any(mark in title for mark in _AGENT_MARKS):
+        return "agent"
+    if parent == "raylet" or title.startswith("ray::") or any(m in title for m in _WORKER_MARKS):
+        return "worker"
+    if parent in ("driver", "client-server") or (
+        parent == "worker" and "JobSupervisor" in parent_title
+    ):
+        return "driver"
+    if parent in ("worker", "subprocess"):
+        return "subprocess"
+    return parent or "orphan"
+
+
+def work(members: Sequence[Member], role: Mapping[int, str], actors: set[int]) -> list[str]:
+    """Return the tasks, actors and jobs at work here, in words."""
+    found: dict[str, list[str]] = {"task": [], "actor": [], "job": []}
+    for process in members:
+        title = text.shorten(text.command_line(process.argv), 60)
+        if process.pid in actors:
+            found["actor"].append(title.removeprefix("ray::"))
+        elif role[process.pid] == "worker" and re.match(r"ray::(?!IDLE)", title):
+            found["task"].append(title.removeprefix("ray::"))
+        elif role[process.pid] == "driver" and role.get(process.ppid) != "driver":
+            found["job"] += [] if _JOB_WATCHER in title else [title]
+    return [
+        f"{text.counted(len(titles), kind)} ({text.listing(list(dict.fromkeys(titles)), 3)})"
+        for kind, titles in found.items()
+        if titles
+    ]

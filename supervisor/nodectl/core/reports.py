@@ -1,0 +1,113 @@
+"""How a run or an operation ended. These records are the JSON that users see."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodectl.core import text
+from nodectl.core.exits import Exit, Kind
+
+
+class ExitReport(Struct, frozen=True):
+    code: int | None
+    signal: str | None
+    cause: str
+    kind: Kind
+
+    @classmethod
+    def of(cls, ended: Exit) -> "ExitReport":
+        name = text.signal_name(ended.signal) if ended.signal else None
+        return cls(ended.code, name, ended.cause, ended.kind)
+
+
+class NamedProcess(Struct, frozen=True):
+    pid: int
+    command: str
+
+
+class ThreadEvidence(Struct, frozen=True):
+    name: str
+    state: str
+    wchan: str | None
+
+
+class ProcessEvidence(Struct, frozen=True):
+    """Where a process and its threads were waiting."""
+
+    pid: int
+    ppid: int
+    state: str
+    wchan: str | None
+    command: str
+    threads: list[ThreadEvidence]
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """How one run ended. `docs/api.md` explains each field."""
+
+    service: str
+    run: int
+    exit: ExitReport
+    steps: dict[str, float]
+    drain_fault: str | None
+    terminated: int
+    killed_count: int
+    killed: list[NamedProcess]
+    survivors: list[ProcessEvidence]
+    survived: bool
+    unproved: str | None
+    never_ready: str | None
+    output: list[str]
+    at: float = 0.0
+    """When it was made. Of what users see, only the `failures` of a result have it."""
+
+
+class Changes(Struct, frozen=True):
+    """What a reload changes."""
+
+    added: list[str]
+    removed: list[str]
+    restarted: dict[str, list[str]]
+    updated: dict[str, list[str]]
+    ignored: list[str]
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    """The answer to an operation. `code` is what the command exits with."""
+
+    code: int
+    message: str
+    services: list[Report] | None = None
+    failures: list[Report] | None = None
+    changes: Changes | None = None
+    faults: list[str] | None = None
+    seconds: float | None = None
+    version: str | None = None
+    ended: bool = False
+    """Whether the node has ended, so that the client waits for the launcher's exit."""
+
+
+def since(
+    latest: Mapping[str, Report], began: float, names: Collection[str] | None = None
+) -> list[Report]:
+    """Return the reports that were made since `began`, and those of survivors, oldest first."""
+    chosen = latest.keys() if names is None else set(names)
+    found = [r for name, r in latest.items() if name in chosen and (r.at >= began or r.survived)]
+    return [replace(report, at=0.0) for report in sorted(found, key=lambda report: report.at)]
+
+
+def is_clean(found: Sequence[Report]) -> bool:
+    """Return whether these runs are proved to have left no process."""
+    return not any(report.survived or report.unproved for report in found)
+
+
+def stop_result(found: list[Report], seconds: float) -> Result:
+    if survived := [report for report in found if report.survived]:
+        count = sum(len(report.survivors) for report in survived)
+        code, message = 4, f"not stopped: {text.counted(count, 'process')} outlasted SIGKILL"
+    elif not is_clean(found):
+        code, message = 4, "stopped all that could be proved to be ours; others may be left"
+    else:
+        code, message = 0, "stopped: no process is left"
+    return Result(code, message, services=found, seconds=round(seconds, 3))

@@ -1,0 +1,178 @@
+"""The record of one run: all that nodectl has learnt about it, beside its phase.
+
+The record is stored with the node's state, so a new daemon knows what the old one knew. Nothing
+about a run is kept anywhere else, unless the keeper's journal or a new probe gives it again.
+"""
+
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nodectl.core import events as e
+from nodectl.core import text
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.ray.state import RayState
+from nodectl.core.reports import ExitReport, NamedProcess, ProcessEvidence, Report
+from nodectl.host.protocol import Entry, Signalled
+
+DRAIN = "drain"
+"""The purpose of the helper that runs a service's drain command."""
+UNPROVED = (
+    "its keeper was killed, and without a cgroup a process that had dropped its environment,"
+    " output and session cannot be traced to it"
+)
+_MOST_KILLED = 50
+
+
+class Failures(Struct, frozen=True):
+    """How many times in a row a probe has failed."""
+
+    count: int = 0
+    at: float = 0.0
+    """When the last of them ended, so that one which a new daemon finds again counts once."""
+
+
+class Run(Struct, frozen=True, omit_defaults=True):
+    keeper: tuple[int, ...] = ()
+    """The identity of the keeper whose journal `heard` refers to."""
+    heard: int = 0
+    """How many entries of that journal have been acted on."""
+
+    launched: bool = False
+    detached: bool = False
+    """The leader has exited and the run goes on, as that of a forking service does."""
+    notified: bool = False
+    """The run has sent READY=1."""
+    failures: dict[str, Failures] = {}
+    """By probe."""
+    dropped: int = 0
+    """Bytes of output that the disk has refused."""
+
+    holding: str = ""
+    """What the drain is waiting for."""
+    drained: bool = False
+    """The drain came to its own end, with or without a fault."""
+    drain_fault: str | None = None
+    terminated: int = 0
+    killed_count: int = 0
+    killed: tuple[NamedProcess, ...] = ()
+    never_ready: str | None = None
+    """The last readiness failure of a run that never became ready."""
+    quote: tuple[str, ...] = ()
+    """Lines that explain the run's end better than the end of its log does."""
+
+    ray: RayState | None = None
+
+
+class Member(NamedTuple):
+    """A live process of a run."""
+
+    pid: int
+    started: int
+    ppid: int
+    argv: Sequence[str]
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.started
+
+
+class HelperResult(Struct, frozen=True):
+    """How a helper ended. One that was stopped before its end is `Kind.UNRESPONSIVE`."""
+
+    exit: Exit
+    output: str
+    at: float
+
+    @property
+    def fault(self) -> str | None:
+        """The cause and the last line of output, unless it succeeded."""
+        if self.exit.kind is Kind.FINISHED:
+            return None
+        return ": ".join([self.exit.cause, *text.last_lines(self.output, 1)])
+
+
+def after_entry(run: Run, entry: Entry) -> Run:
+    """Return the record with the next entry of the keeper's journal taken in."""
+    run = replace(run, heard=run.heard + 1)
+    match entry["type"]:
+        case "launched":
+            return replace(run, launched=True)
+        case "notified":
+            return replace(run, notified=True)
+        case "signalled" if entry["signal"] == signal.SIGKILL:
+            killed = (*run.killed, *targets(entry))[:_MOST_KILLED]
+            return replace(run, killed=killed, killed_count=run.killed_count + entry["count"])
+        case "signalled":
+            return replace(run, terminated=run.terminated + entry["count"])
+        case "ended":
+            return replace(run, dropped=entry["dropped"])
+    return run
+
+
+def targets(entry: Signalled) -> list[NamedProcess]:
+    return [
+        NamedProcess(pid, text.shorten(text.command_line(argv), 300))
+        for pid, argv in entry["named"]
+    ]
+
+
+def drain_fault(run: Run, ended: Exit | None, command: HelperResult | None) -> str | None:
+    """Return why a drain that has just ended did not do its job, or None if it did.
+
+    `command` is the result of the drain command, if that has ended.
+    """
+    if command and command.exit.kind is not Kind.UNRESPONSIVE:
+        return command.fault and f"the drain command {command.fault}"
+    exited = ended is not None and (ended.code is not None or ended.signal is not None)
+    if not command and (run.drained or (exited and not run.terminated and not run.killed_count)):
+        return run.drain_fault
+    return "the drain was cut short" + (f", held by {run.holding}" if run.holding else "")
+
+
+def needs_output(run: Run, ended: Exit) -> bool:
+    """Return whether the run's report should have the end of its log."""
+    return not run.quote and (ended.kind is not Kind.ASKED or run.never_ready is not None)
+
+
+def report(
+    run: Run, end: e.Report, survivors: list[ProcessEvidence], proved: bool, output: list[str]
+) -> Report:
+    return Report(
+        service=end.run.service,
+        run=end.run.number,
+        exit=ExitReport.of(end.exit),
+        steps={step: round(seconds, 3) for step, seconds in end.steps.items()},
+        drain_fault=run.drain_fault,
+        terminated=run.terminated,
+        killed_count=run.killed_count,
+        killed=list(run.killed),
+        survivors=survivors,
+        survived=end.survived,
+        unproved=None if proved else UNPROVED,
+        never_ready=run.never_ready,
+        output=list(run.quote) or output,
+    )
+
+
+class Tally(Struct, frozen=True, omit_defaults=True):
+    """A service's counters, over the runs that have ended."""
+
+    exits: dict[str, int] = {}
+    stops: int = 0
+    stop_seconds: float = 0.0
+    forced_kills: int = 0
+    dropped: int = 0
+
+    def plus(self, run: Run, end: e.Report) -> "Tally":
+        kind, asked = end.exit.kind.value, end.exit.kind is Kind.ASKED
+        return Tally(
+            exits={**self.exits, kind: self.exits.get(kind, 0) + 1},
+            stops=self.stops + asked,
+            stop_seconds=self.stop_seconds + (sum(end.steps.values()) if asked else 0.0),
+            forced_kills=self.forced_kills + run.killed_count,
+            dropped=self.dropped + run.dropped,
+        )

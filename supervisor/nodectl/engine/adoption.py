@@ -1,0 +1,115 @@
+"""How a daemon begins: it loads the state, and hears what happened while no daemon watched."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from nodectl.core import events as e
+from nodectl.core import node as core
+from nodectl.core.ids import RunId
+from nodectl.core.order import StopRequest
+from nodectl.engine.engine import Engine
+from nodectl.engine.recorder import NODE_STARTED
+from nodectl.host.folder import Folder
+from nodectl.host.protocol import Handover
+from nodectl.store import logs
+from nodectl.store import state as stored
+from nodectl.store.history import Event
+from nodectl.store.state import Launch, State
+
+_PATIENCE = 0.5
+"""How long to wait for keepers' journals. A frozen keeper must not hold up the others."""
+
+
+def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[State, bool]:
+    """Return the stored state or else a new one, and whether it is new."""
+    fd, folder = handover["fds"]["launch"], Folder(handover["folder"])
+    launch = msgspec.convert(json.loads(os.pread(fd, os.fstat(fd).st_size, 0)), Launch)
+    state = stored.load(folder, complain)
+    if state and state.launch.token == launch.token:
+        return state, False
+    node = core.new(launch.spec.services, launch.began, launch.strict_for)
+    launch = replace(launch, spec=replace(launch.spec, services=()))  # They are in `node`.
+    ends = {name: logs.Log(folder.logs, name).end() for name in logs.names(folder.logs)}
+    return State(launch, node, mirrored=ends), True
+
+
+async def take_over(
+    engine: Engine, handover: Handover, is_new: bool, version: str, on_signal: Callable[[str], None]
+) -> None:
+    """Bring the state up to date with the keepers and the launcher, and let the engine act."""
+    hello, names = engine.launcher.hello, engine.folder.known_runs()
+    engine.recorder.recall({*names, *(str(s.run) for s in engine.node.services.values())})
+    if hello["replaced"]:
+        engine.recorder.warn(f"the daemon {hello['replaced']} and was replaced")
+    else:
+        did = NODE_STARTED if is_new and not handover["stop"] else "took over the node"
+        engine.recorder.add(Event("node", None, f"nodectl {version} {did}"))
+    known = sorted(filter(None, map(RunId.parse, names)))
+    later = _discover(engine, [run for run in known if not run.helper])
+    # Before the journals are heard, so that the stop's report has every run that ends from here on.
+    if handover["stop"]:
+        engine.post(e.ShutdownAsked(msgspec.convert(handover["stop"], StopRequest)))
+    for name in hello["signals"]:
+        on_signal(name)
+    if hello["kill_at"] and not engine.node.shutdown:
+        grace = max(hello["kill_at"] - time.monotonic(), 0)
+        engine.post(e.ShutdownAsked(StopRequest("an earlier request", grace=grace)))
+    if is_new:
+        engine.post(e.StartAsked(engine.state.launch.wanted))
+    await _hear_journals(engine, known, later)
+    engine.storage.save()
+    engine.resume()
+
+
+def _discover(engine: Engine, runs: list[RunId], at_once: bool = False) -> list[RunId]:
+    """Tell the core of runs that it does not know. Return those that must wait their turn.
+
+    A run waits while the state has an earlier one of its service as live, since that one's
+    journal has yet to tell how it ended.
+    """
+    later = []
+    for run in runs:
+        service = engine.node.services.get(run.service)
+        if service and service.live and run.number > service.number and not at_once:
+            later.append(run)
+        else:
+            engine.post(e.Discovered(run))
+    for service in engine.node.services.values():
+        if service.has_run:
+            engine.runner_for(service)
+    return later
+
+
+async def _hear_journals(engine: Engine, known: list[RunId], later: list[RunId]) -> None:
+    helpers = [engine.helpers.adopt(run) for run in known if run.helper]
+    # Helpers first: what a run's exit means for its drain depends on how the drain command ended.
+    await engine.helpers.progress.until(lambda: all(h.caught_up for h in helpers), _PATIENCE)
+    heard = await _hear_runs(engine)
+    while later:
+        waiting = _discover(engine, later)
+        # If none could be taken in, the earlier runs have frozen keepers or have lost journals.
+        later = waiting if waiting != later else _discover(engine, later, at_once=True)
+        heard |= await _hear_runs(engine)
+    current = {runner.run for runner in engine.runners.values()}
+    helpers += [engine.helpers.adopt(run) for run in known if not run.helper and run not in heard]
+    for helper in helpers:
+        if helper.run.owner not in current:
+            helper.keeper.stop_within(0)
+            engine.helpers.dismiss(helper)
+
+
+async def _hear_runs(engine: Engine) -> set[RunId]:
+    """Follow the live runs that are not followed yet, until each has caught up. Return them."""
+    fresh = [r for r in engine.runners.values() if r.context.service.live and not r.following]
+    for runner in fresh:
+        runner.follow()
+    await engine.changes.until(
+        lambda: all(r.caught_up or engine.runners.get(r.run.service) is not r for r in fresh),
+        _PATIENCE,
+    )
+    return {runner.run for runner in fresh}

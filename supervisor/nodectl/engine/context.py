@@ -1,0 +1,155 @@
+"""The real `RunContext`: one run's view of the state, the history and its keeper."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from nodectl.core import events as e
+from nodectl.core import text
+from nodectl.core.exits import Exit
+from nodectl.core.order import StopPlan
+from nodectl.core.reports import ProcessEvidence
+from nodectl.core.run import HelperResult, Member, Run
+from nodectl.core.service import Service
+from nodectl.core.spec import ServiceSpec
+from nodectl.engine import processes
+from nodectl.engine.driver import Command
+from nodectl.engine.helpers import Helpers
+from nodectl.engine.keepers import KeeperHandle, Keepers
+from nodectl.engine.recorder import Recorder
+from nodectl.engine.storage import Storage
+from nodectl.engine.tasks import Changes, Tasks
+from nodectl.host.protocol import Wave
+from nodectl.store import history
+from nodectl.store.logs import TAIL, Log
+
+_MOST_LISTED = 50
+_BLANK = Run()
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The parts of the engine that runs use."""
+
+    storage: Storage
+    recorder: Recorder
+    keepers: Keepers
+    helpers: Helpers
+    tasks: Tasks
+    changes: Changes
+    post: Callable[[e.NodeEvent], None]
+    exports_for: Callable[[ServiceSpec], dict[str, str]]
+    on_output: Callable[[str], None]
+
+
+class Context:
+    def __init__(self, shared: Shared, service: Service, on_change: Callable[[], None]) -> None:
+        self.run = service.run
+        self.keeper = KeeperHandle(shared.keepers, shared.keepers.request(self.run, service.spec))
+        self.fed_watchdog = False
+        self._shared = shared
+        self._service = service
+        self._on_change = on_change
+        self._changes = Changes()
+        self._changed_after_save = -1
+        self._giving_up: asyncio.Task[None] | None = None
+
+    @property
+    def service(self) -> Service:
+        """The service as it is, or as it last was during this run."""
+        current = self._shared.storage.state.node.services.get(self.run.service)
+        if current and current.number == self.run.number and current.has_run:
+            self._service = current
+        return self._service
+
+    @property
+    def state(self) -> Run:
+        return self._shared.storage.state.runs.get(str(self.run), _BLANK)
+
+    def save(self, state: Run) -> None:
+        if state != self.state:
+            self._shared.storage.state.runs[str(self.run)] = state
+            self._shared.storage.touch()
+            self._shared.changes.announce()
+            self.changed()
+
+    def changed(self) -> None:
+        """Note that the record or the service has changed."""
+        self._changed_after_save = self._shared.storage.saves.revision
+        self._changes.announce()
+        self._on_change()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        return await self._changes.until(condition, timeout)
+
+    def post(self, event: e.RunEvent) -> None:
+        self._shared.post(event)
+
+    def record(self, kind: str, message: str, details: history.Details | None = None) -> None:
+        self._shared.recorder.of_run(self.run, kind, message, details)
+
+    def environment(self) -> dict[str, str]:
+        spec, launch = self.service.spec, self._shared.keepers.launch
+        return launch.invocation.env | self._shared.exports_for(spec) | spec.env
+
+    # Processes and their output
+
+    def members(self) -> list[Member]:
+        return [processes.member(process) for process in processes.members(self.keeper)]
+
+    def evidence(self) -> list[ProcessEvidence]:
+        keepers = [self.keeper, *(h.keeper for h in self._shared.helpers.running(self.run))]
+        found = [process for keeper in keepers for process in processes.members(keeper)]
+        return [processes.evidence(process) for process in found[:_MOST_LISTED]]
+
+    def output(self, most: int) -> str:
+        began = self.keeper.began
+        if not began or self.service.spec.attached:
+            return ""
+        log = Log(self._shared.keepers.folder.logs, self.run.service)
+        return log.tail(0 if self.keeper.lost else began["offset"], most)
+
+    def last_lines(self) -> list[str]:
+        return text.last_lines(self.output(TAIL))
+
+    def take_watchdog(self) -> bool:
+        fed, self.fed_watchdog = self.fed_watchdog, False
+        return fed
+
+    def track(self, labels: Mapping[int, str]) -> None:
+        self.keeper.connection.send({"type": "watch", "processes": list(labels.items())})
+
+    def signal(self, plan: StopPlan, waves: list[Wave] | None = None) -> None:
+        self.keeper.stop(self.service.spec.stop.signal, plan.term_at, plan.kill_at, waves)
+
+    def give_up(self, ended: Exit) -> None:
+        self._giving_up = self._giving_up or self._shared.tasks.spawn(self._give_up(ended))
+
+    async def _give_up(self, ended: Exit) -> None:
+        found = await asyncio.to_thread(self.evidence)
+        current = self._shared.storage.state.node.services.get(self.run.service)
+        if current and current.run == self.run and current.serving:
+            evidence = history.Evidence(found, self.last_lines())
+            self.record("evidence", f"saved before the kill: {ended.cause}", evidence)
+            self.post(e.Ended(self.run, ended))
+
+    # Helpers
+
+    def has_helper(self, purpose: str) -> bool:
+        return self._shared.helpers.get(self.run.of_helper(purpose)) is not None
+
+    async def run_helper(
+        self, purpose: str, command: Command, until: float, *, discard_stdout: bool = False
+    ) -> HelperResult:
+        shared, run = self._shared, self.run.of_helper(purpose)
+        if not (helper := shared.helpers.get(run)):
+            env = {**self.environment(), "NODECTL_PID": str(self.service.pid or ""), **command.env}
+            request = shared.keepers.request(run, self.service.spec, command.argv, env)
+            request["discard_stdout"] = discard_stdout
+            helper = shared.helpers.start(run, request, until)
+        return await helper.result()
+
+    async def dismiss_helper(self, purpose: str) -> None:
+        if helper := self._shared.helpers.get(self.run.of_helper(purpose)):
+            await self._shared.storage.saves.after(self._changed_after_save)
+            self._shared.helpers.dismiss(helper)

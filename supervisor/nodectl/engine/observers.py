@@ -1,0 +1,169 @@
+"""Observers: the parts of the daemon that watch the node or its machine, and steer nothing.
+
+The node does not depend on them. One that fails is reported and started again, and meanwhile the
+node is degraded.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from nodectl.core import text
+from nodectl.engine.recorder import Recorder
+from nodectl.engine.tasks import Changes
+from nodectl.store.history import Event
+
+T = TypeVar("T")
+
+_FIRST_WAIT = 1.0
+_LONGEST_WAIT = 60.0
+_FINISH_WITHIN = 0.3
+
+
+class Metric(Struct, frozen=True):
+    name: str
+    """Without the prefix `nodectl_`."""
+    meaning: str
+    samples: Mapping[tuple[str, ...], float]
+    """Each value, by the values of its labels."""
+    labels: Sequence[str] = ()
+    kind: Literal["gauge", "counter"] = "gauge"
+
+
+class Observer:
+    """Override what is needed. Every method runs on the daemon's loop, so none may block."""
+
+    name: str
+    """What to call it in a warning."""
+    section: str | None = None
+    """The key under which `status` and `/readyz` show the result of `status()`."""
+
+    async def run(self) -> None:
+        """Do the observer's own work, for as long as the daemon runs."""
+
+    async def finish(self) -> None:
+        """Complete what is under way. The node has stopped, and there is only a moment."""
+
+    def on_event(self, event: Event) -> None:
+        """Take note of an event that was added to the history."""
+
+    def on_output(self, service: str) -> None:
+        """Take note that a log has grown. Keepers say so only with `Keepers.report_output`."""
+
+    def dropped(self, service: str) -> int:
+        """Return how many bytes of the service's output this observer has lost."""
+        return 0
+
+    def status(self) -> Struct | None:
+        return None
+
+    def warnings(self) -> list[str]:
+        """Return what makes the node degraded."""
+        return []
+
+    def metrics(self) -> list[Metric]:
+        return []
+
+
+class _Guarded:
+    """Calls one observer, and keeps its failures to itself."""
+
+    def __init__(self, observer: Observer, recorder: Recorder, changes: Changes) -> None:
+        self.observer = observer
+        self.fault: str | None = None
+        self._recorder = recorder
+        self._changes = changes
+        self._failed = asyncio.Event()
+        self._wait = _FIRST_WAIT
+
+    def call(self, method: Callable[[Observer], T], default: T) -> T:
+        if self.fault is None:
+            try:
+                return method(self.observer)
+            except Exception as error:
+                self._fail(error)
+        return default
+
+    async def supervise(self) -> None:
+        while True:
+            began, task = time.monotonic(), asyncio.create_task(self.guard(self.observer.run))
+            try:
+                await self._failed.wait()
+            finally:
+                task.cancel()
+            if time.monotonic() > began + _LONGEST_WAIT:
+                self._wait = _FIRST_WAIT
+            await asyncio.sleep(self._wait)
+            self._wait, self.fault = min(2 * self._wait, _LONGEST_WAIT), None
+            self._failed.clear()
+            self._changes.announce()
+
+    async def guard(self, method: Callable[[], Awaitable[None]]) -> None:
+        try:
+            if self.fault is None:
+                await method()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        why = text.shorten(text.mask(text.printable(f"{type(error).__name__}: {error}")), 200)
+        self.fault = f"{self.observer.name} has failed, and will be restarted ({why})"
+        self._failed.set()
+        logging.error("%s failed", self.observer.name, exc_info=error)
+        self._recorder.warn(self.fault)
+        self._changes.announce()
+
+
+class Observers:
+    def __init__(self, recorder: Recorder, changes: Changes) -> None:
+        self._recorder = recorder
+        self._changes = changes
+        self._all: list[_Guarded] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        recorder.listen(self._on_event)
+
+    def add(self, observer: Observer) -> None:
+        self._all.append(_Guarded(observer, self._recorder, self._changes))
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(guarded.supervise()) for guarded in self._all]
+
+    async def finish(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FINISH_WITHIN):
+                await asyncio.gather(*(g.guard(g.observer.finish) for g in self._all))
+
+    def _each(self, method: Callable[[Observer], T], default: T) -> list[T]:
+        return [guarded.call(method, default) for guarded in self._all]
+
+    def _on_event(self, event: Event) -> None:
+        self._each(lambda observer: observer.on_event(event), None)
+
+    def on_output(self, service: str) -> None:
+        self._each(lambda observer: observer.on_output(service), None)
+
+    def dropped(self, service: str) -> int:
+        return sum(self._each(lambda observer: observer.dropped(service), 0))
+
+    def sections(self) -> dict[str, Struct | None]:
+        return {
+            section: guarded.call(lambda observer: observer.status(), None)
+            for guarded in self._all
+            if (section := guarded.observer.section)
+        }
+
+    def warnings(self) -> list[str]:
+        found = [
+            line for lines in self._each(lambda o: o.warnings(), list[str]()) for line in lines
+        ]
+        return found + [guarded.fault for guarded in self._all if guarded.fault]
+
+    def metrics(self) -> list[Metric]:
+        return [
+            metric for some in self._each(lambda o: o.metrics(), list[Metric]()) for metric in some
+        ]

@@ -1,0 +1,125 @@
+"""The driver of a service from the config: simple, forking or oneshot."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from nodectl.core import events as e
+from nodectl.core import exits, probes, text
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.order import StopPlan
+from nodectl.core.run import DRAIN, Member
+from nodectl.core.spec import Probe
+from nodectl.engine import network_probes
+from nodectl.engine.driver import Command, RunContext
+from nodectl.engine.network_probes import ProbeError
+from nodectl.host.protocol import Exited, Reaped
+
+
+class PlainDriver:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+
+    async def prepare(self) -> Command:
+        spec, env = self._context.service.spec, {}
+        if spec.live and spec.live.kind == "notify":
+            env["WATCHDOG_USEC"] = str(int(spec.live.timing.interval * 1e6))
+        return Command(spec.command, env)
+
+    # Probing
+
+    def probes_due(self) -> set[str]:
+        return probes.due(self._context.service, self._context.state)
+
+    async def probe(self, name: str) -> None:
+        context, spec = self._context, self._context.service.spec
+        probe = spec.live if name == probes.LIVE else spec.ready
+        if probe is None:
+            await asyncio.sleep(probes.SETTLE)
+        elif probe.kind == "notify" and name == probes.READY:
+            context.post(e.BecameUnready(context.run, "it has not sent READY=1"))
+            await context.until(lambda: context.state.notified)
+        else:
+            await self._repeat(name, probe)
+            return
+        context.post(e.BecameReady(context.run))
+
+    async def _repeat(self, name: str, probe: Probe) -> None:
+        context, tries = self._context, 0
+        while True:
+            routine = name == probes.LIVE or context.service.ready
+            if not context.has_helper(name):
+                await asyncio.sleep(probes.pause(probe.timing, None if routine else tries))
+            tries = 0 if routine else tries + 1
+            fault, at = await self._ask(name, probe)
+            fault = fault and text.printable(f"{probe.kind} probe: {fault}")
+            state, event = probes.after_probe(
+                context.service, context.state, name, probe.timing, fault, at
+            )
+            context.save(state)
+            if isinstance(event, e.Ended):
+                context.give_up(event.exit)
+                return
+            if event:
+                context.post(event)
+            await context.dismiss_helper(name)
+
+    async def _ask(self, name: str, probe: Probe) -> tuple[str | None, float]:
+        """Probe once. Return why that failed, if it did, and when it ended."""
+        context, timeout, fault = self._context, probe.timing.timeout, None
+        if probe.kind == "exec":
+            command = Command(probe.target, {})
+            result = await context.run_helper(name, command, time.monotonic() + timeout)
+            return result.fault, result.at
+        if probe.kind == "notify":
+            return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                await network_probes.BY_KIND[probe.kind](*probe.target)
+        except ProbeError as error:
+            fault = str(error)
+        except TimeoutError:
+            fault = f"no answer in {text.duration(timeout)}"
+        return fault, time.monotonic()
+
+    # Ending
+
+    async def judge(self, exited: Exited) -> Exit | None:
+        context, ended = self._context, exits.of_entry(exited)
+        if context.service.spec.type != "forking" or ended.kind is not Kind.FINISHED:
+            return ended
+        members = context.members()
+        context.post(e.LeaderFound(context.run, members[0].pid if members else None))
+        return None
+
+    async def drain(self, plan: StopPlan) -> str | None:
+        context, argv = self._context, self._context.service.spec.stop.drain
+        context.save(replace(context.state, holding=text.command_line(argv)))
+        command = Command(argv, {"NODECTL_STOP_REASON": plan.reason})
+        await context.run_helper(DRAIN, command, plan.term_at)
+        return None  # The command's result is judged by `run.drain_fault`, however the drain ends.
+
+    def terminate(self, plan: StopPlan) -> None:
+        self._context.signal(plan)
+
+    async def finish(self, last: Reaped | None, proved: bool) -> Exit:
+        if last is None:
+            return Exit(Kind.CRASHED, "left no process running")
+        ended = exits.of_entry(last)
+        return replace(ended, cause=f"its last process {ended.cause}")
+
+    def close(self) -> None:
+        pass
+
+    # Showing
+
+    def roles(self, members: Sequence[Member]) -> dict[int, str]:
+        pids = {process.pid for process in members}
+        found = {p.pid: "child" if p.ppid in pids else "orphan" for p in members}
+        leader = self._context.service.pid
+        return found | ({leader: "leader"} if leader else {})
+
+    def exports(self) -> dict[str, str]:
+        return {}

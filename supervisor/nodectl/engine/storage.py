@@ -1,0 +1,78 @@
+"""Writes the state to the disk soon after each change."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from nodectl.engine.recorder import Recorder
+from nodectl.engine.tasks import Changes
+from nodectl.host import records
+from nodectl.store import files
+from nodectl.store.state import State
+
+_SAVE_AFTER = 0.05
+_RETRY_AFTER = 2.0
+
+
+class Storage:
+    def __init__(self, path: str, state: State, recorder: Recorder) -> None:
+        self.state = state
+        self.saves = Changes()
+        """Announces each attempt to save, even one that a full disk refused."""
+        self._path = path
+        self._recorder = recorder
+        self._timer: asyncio.TimerHandle | None = None
+        self._cost = 0.0
+        self._after_save: list[Callable[[], None]] = []
+        self._closed = False
+
+    def touch(self) -> None:
+        """Note that the state has changed. Saving takes about a tenth of our time at most."""
+        self.save_within(_SAVE_AFTER + 10 * self._cost)
+
+    def save_within(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer and self._timer.when() > loop.time() + seconds:
+            self._timer.cancel()
+            self._timer = None
+        self._timer = self._timer or loop.call_later(seconds, self.save)
+
+    def after_save(self, action: Callable[[], None]) -> None:
+        """Put off removing something that a daemon would need if it began from the older state."""
+        self._after_save.append(action)
+        self.touch()
+
+    def save_if_changed(self) -> None:
+        if self._timer:
+            self.save()
+
+    def save(self) -> bool:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        if self._closed:
+            return False
+        began = time.monotonic()
+        self.state.history = self._recorder.flush()
+        saved = files.save(self._path, self.state)
+        self._cost = min(time.monotonic() - began, 0.2)
+        # Also on a full disk, where a crash loop would otherwise use up the launcher's descriptors.
+        self._run_actions()
+        self.saves.announce()
+        if not saved:
+            self.save_within(_RETRY_AFTER)
+        return saved
+
+    def close(self, keep: bool) -> None:
+        """Save for the last time or, if no process is left to keep track of, remove the state."""
+        if keep:
+            self.save()
+        else:
+            records.remove(self._path)
+            self._run_actions()
+        self._closed = True
+        self._recorder.flush()
+
+    def _run_actions(self) -> None:
+        while self._after_save:
+            self._after_save.pop()()

@@ -1,0 +1,361 @@
+"""The specification of what the launcher, the keepers and the daemon say to each other.
+
+Each message is one line of JSON with a "type". A new daemon must adopt old keepers, so a message
+keeps its meaning for good. Each side ignores the types and fields that it does not know, and a
+field that was added later is `NotRequired`. Any other change needs a new `PROTOCOL`.
+
+Times are CLOCK_MONOTONIC, which all processes of a boot share. A "run" is the text of a `RunId`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal, NotRequired, TypedDict
+
+PROTOCOL = 1
+
+Identity = Sequence[int]
+"""A PID and its start time in clock ticks. Within one boot, that names one process for good."""
+
+
+def encode(message: Mapping[str, object]) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+# From the daemon to a keeper
+
+
+class Wave(TypedDict):
+    """Processes that get the stop signal together. The next wave waits until they are gone."""
+
+    members: list[Identity] | None
+    """None stands for every process that no later wave names."""
+    until: float
+    """When the next wave begins at the latest."""
+    within: NotRequired[float]
+    """The most seconds that this wave may take."""
+    kill: bool
+    """Whether members that are left when its time is up get SIGKILL."""
+
+
+class Deadlines(TypedDict):
+    """When a keeper is to stop its run. Repeating them can only bring them forward."""
+
+    signal: int
+    term_at: float
+    kill_at: float
+    waves: list[Wave] | None
+    """None keeps the earlier waves. Without any, the leader goes first and then the rest."""
+
+
+class Stop(Deadlines):
+    type: Literal["stop"]
+
+
+class Watch(TypedDict):
+    """Journal the exits of these children of the keeper, each under its label."""
+
+    type: Literal["watch"]
+    processes: list[tuple[int, str]]
+
+
+class Follow(TypedDict):
+    """Send `Output` whenever the log has grown."""
+
+    type: Literal["follow"]
+
+
+class Taken(TypedDict):
+    """The journal was read to its end. A keeper that could not store it waits for this."""
+
+    type: Literal["taken"]
+
+
+ToKeeper = Stop | Watch | Follow | Taken
+
+
+# From the daemon to the launcher
+
+
+class Account(TypedDict):
+    name: str
+    uid: int
+    gid: int
+    groups: Sequence[int]
+
+
+class LogSettings(TypedDict):
+    folder: str
+    size: int
+    total: int
+
+
+class Remains(TypedDict):
+    """What is known of a run whose keeper was killed."""
+
+    leader: Identity | None
+    reaper: Identity | None
+    """The launcher, if every orphan that it inherits is known to be ours."""
+    proved: bool
+    """Whether the new keeper is sure to find all processes of the run."""
+
+
+class Spawn(TypedDict):
+    """Fork a keeper, which starts `argv` as the leader of a run. Answered by `Spawned`."""
+
+    type: Literal["spawn"]
+    run: str
+    marker: str
+    """The value of NODECTL_RUN, by which the run's processes are known without their keeper."""
+    argv: Sequence[str]
+    env: dict[str, str]
+    directory: str
+    user: Account | None
+    umask: int
+    inherited_limits: Sequence[tuple[int, int, int]]
+    """The number, soft value and hard value of each rlimit that the node was started with."""
+    limits: Mapping[str, int | None]
+    """The service's own rlimits, by name. None stands for the hard limit."""
+    cgroup: str | None
+    cgroup_limits: Mapping[str, str]
+    log: LogSettings | None
+    """Without a log, the end of the output comes back in `Ended`."""
+    attached: bool
+    """Whether the leader shares the launcher's standard streams."""
+    discard_stdout: bool
+    notify: bool
+    """Whether the leader gets a NOTIFY_SOCKET."""
+    stop: Deadlines | None
+    remains: Remains | None
+    """If set, start nothing, and hold what a killed keeper left."""
+
+
+class Alive(TypedDict):
+    """The daemon's heartbeat."""
+
+    type: Literal["alive"]
+
+
+class Notify(TypedDict):
+    """Pass this on to systemd, which listens only to the main process."""
+
+    type: Literal["notify"]
+    text: str
+
+
+class Budget(TypedDict):
+    """The longest stop that the config allows."""
+
+    type: Literal["budget"]
+    seconds: float
+
+
+class Stopping(TypedDict):
+    """The node is stopping. Kill what is left after `kill_at`."""
+
+    type: Literal["stopping"]
+    kill_at: float
+
+
+class Reloaded(TypedDict):
+    """This many SIGHUPs have been acted on, and need not be repeated to a new daemon."""
+
+    type: Literal["reloaded"]
+    hangups: int
+
+
+class Forget(TypedDict):
+    """Close the pipe that is held for this run."""
+
+    type: Literal["forget"]
+    run: str
+
+
+class Exit(TypedDict):
+    """Exit with this code once the daemon has exited."""
+
+    type: Literal["exit"]
+    code: int
+
+
+class Upgrade(TypedDict):
+    """Once the daemon has exited, become the launcher of this interpreter."""
+
+    type: Literal["upgrade"]
+    python: str
+    back: NotRequired[bool]
+    """Set by the launcher itself, when it undoes an upgrade that failed."""
+
+
+ToLauncher = Spawn | Alive | Notify | Budget | Stopping | Reloaded | Forget | Exit | Upgrade
+
+
+# From the launcher to the daemon
+
+
+class Hello(TypedDict):
+    """The first message, with all that the launcher remembers from earlier daemons."""
+
+    type: Literal["hello"]
+    protocol: int
+    signals: list[str]
+    """The stop signals that the launcher has received."""
+    hangups: NotRequired[int]
+    """How many SIGHUPs no daemon has acted on."""
+    kill_at: float | None
+    replaced: str | None
+    """How the last daemon ended, if it failed."""
+
+
+class Signal(TypedDict):
+    type: Literal["signal"]
+    name: str
+
+
+class Spawned(TypedDict):
+    type: Literal["spawned"]
+    run: str
+    error: str | None
+
+
+FromLauncher = Hello | Signal | Spawned
+
+
+# From a keeper to the daemon: the entries of its journal. A daemon that connects gets all of them
+# from the start, then `Replayed`, then each new entry. The journal is also stored when it ends.
+
+
+class Began(TypedDict):
+    type: Literal["began"]
+    at: float
+    protocol: int
+    boot: str
+    keeper: Identity
+    offset: int
+    """Where the run's output begins in the service's log."""
+    cgroup: str | None
+    marker: str
+    remains: Remains | None
+    leader: NotRequired[Identity]
+    """Added once the leader is forked."""
+
+
+class Launched(TypedDict):
+    """The leader's program is running."""
+
+    type: Literal["launched"]
+    at: float
+    leader: Identity
+
+
+class Refused(TypedDict):
+    """The leader's program could not be started."""
+
+    type: Literal["refused"]
+    at: float
+    error: str
+
+
+class Notified(TypedDict):
+    """The run has sent READY=1."""
+
+    type: Literal["notified"]
+    at: float
+
+
+class Reaped(TypedDict):
+    type: Literal["exited"]
+    at: float
+    pid: int
+    code: int | None
+    signal: int | None
+    ours: bool
+    """Whether the keeper had sent that signal."""
+    oom: bool
+
+
+class Exited(Reaped):
+    """The leader or a watched process has exited."""
+
+    label: str
+
+
+class Signalled(TypedDict):
+    type: Literal["signalled"]
+    at: float
+    signal: int
+    count: int
+    named: list[tuple[int, list[str]]]
+    """The PID and the arguments of each process, up to a limit for the whole run."""
+
+
+class Killing(TypedDict):
+    """The time for SIGKILL has come."""
+
+    type: Literal["killing"]
+    at: float
+
+
+class Ended(TypedDict):
+    """No process of the run is left. This is the last entry."""
+
+    type: Literal["ended"]
+    at: float
+    last: Reaped | None
+    """The last exit of a process that was not watched."""
+    dropped: int
+    output: str
+
+
+Entry = Began | Launched | Refused | Notified | Exited | Signalled | Killing | Ended
+
+
+# From a keeper to the daemon, outside the journal. These have no "at".
+
+
+class Replayed(TypedDict):
+    type: Literal["replayed"]
+    dropped: int
+    """How many bytes of output the disk has refused so far."""
+
+
+class Output(TypedDict):
+    type: Literal["output"]
+    dropped: int
+
+
+class Watchdog(TypedDict):
+    """The run has sent WATCHDOG=1."""
+
+    type: Literal["watchdog"]
+
+
+FromKeeper = Entry | Replayed | Output | Watchdog
+
+
+# In the environment of a launcher or a daemon that is being started
+
+HANDOVER = "NODECTL_HANDOVER"
+
+
+class Handover(TypedDict):
+    """What a launcher is given, and passes on to its daemons and to its successor."""
+
+    folder: str
+    fds: dict[str, int]
+    """The descriptors "lock", "launch" (a file of what to run), "control" and perhaps "http"."""
+    cgroup: str | None
+    foreground: bool
+    sole_reaper: bool | None
+    """Whether every orphan that the launcher inherits is a keeper's. None until it has looked."""
+    inherited: list[str]
+    """The runs that an earlier launcher began, whose orphans do not come to this one."""
+    keepers: list[int]
+    fifos: dict[str, int]
+    asked: list[str]
+    """The stop signals so far, kept for a daemon that has not heard of them."""
+    hangups: NotRequired[int]
+    upgraded: bool
+    fallback: str | None
+    """The interpreter from before an upgrade, until a daemon of the new one has come up."""
+    stop: Mapping[str, object] | None
+    """A `StopRequest`, if this launcher is only to stop what an earlier one left."""

@@ -1,0 +1,94 @@
+"""One run of Ray, as the parts of its driver see it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from nodectl.core import text, units
+from nodectl.core.ray import health, roles
+from nodectl.core.ray.health import Setup
+from nodectl.core.ray.state import RayState
+from nodectl.core.run import Member
+from nodectl.core.spec import RaySpec
+from nodectl.engine.driver import RunContext
+from nodectl.ray.rpc import Gcs, NodeInfo, Peers, Raylet
+from nodectl.ray.settings import Settings
+
+CALL_TIMEOUT = 2.0
+_BLANK = RayState()
+
+
+def setup_of(spec: RaySpec, settings: Settings) -> Setup:
+    return Setup(spec.address, settings.uses_redis, spec.watch)
+
+
+class RayRun:
+    """The run's context, with Ray's part of the record and the connections to Ray."""
+
+    def __init__(self, context: RunContext, settings: Settings, peers: Peers) -> None:
+        self.context = context
+        self.settings = settings
+        self._peers = peers
+
+    @property
+    def spec(self) -> RaySpec:
+        spec = self.context.service.spec.ray
+        assert spec
+        return spec
+
+    @property
+    def setup(self) -> Setup:
+        return setup_of(self.spec, self.settings)
+
+    @property
+    def state(self) -> RayState:
+        return self.context.state.ray or _BLANK
+
+    def save(self, state: RayState) -> None:
+        self.context.save(replace(self.context.state, ray=state))
+
+    @property
+    def gcs(self) -> Gcs:
+        """On a head, its address is known only once the raylet has been seen."""
+        flags = self.state.raylet
+        return self._peers.gcs(self.spec.address or (flags.gcs_address if flags else ""))
+
+    @property
+    def raylet(self) -> Raylet:
+        """Only for a node that has joined."""
+        assert self.state.joined
+        return self.raylet_at(self.state.joined.port)
+
+    def raylet_at(self, port: int) -> Raylet:
+        assert self.state.raylet
+        return self._peers.raylet(units.join_address(self.state.raylet.node_ip, port))
+
+    @property
+    def node_id(self) -> str | None:
+        joined, flags = self.state.joined, self.state.raylet
+        return joined.node_id if joined else flags.node_id if flags else None
+
+    def roles(self, members: Sequence[Member]) -> dict[int, str]:
+        known = {role: component.identity for role, component in self.state.components.items()}
+        if not self.state.settled:
+            known |= {role: p.identity for role, p in roles.components(members).items()}
+            if leader := next((p for p in members if p.pid == self.context.service.pid), None):
+                known["ray-start"] = leader.identity
+        return roles.assign(members, known)
+
+    async def fetch_listing(self, timeout: float) -> NodeInfo | None:
+        """Ask the GCS about the cluster, store the answer, and return this node's entry."""
+        nodes = await self.gcs.nodes(timeout)
+        ours = next((node for node in nodes if node.id == self.node_id), None)
+        others = sum(node.state != "dead" and node is not ours for node in nodes)
+        stopping = not self.context.service.serving
+        self.save(health.after_listing(self.state, ours.state if ours else None, others, stopping))
+        return ours
+
+    def warn_of_workers(self) -> None:
+        """Say, once, that a head which is being stopped still has worker nodes."""
+        others = self.state.listing.others if self.setup.is_head else 0
+        if others and self.context.service.stop_plan and not self.state.warned_of_workers:
+            self.save(replace(self.state, warned_of_workers=True))
+            attached = text.counted(others, "worker node")
+            self.context.record("warning", f"this is the head, with {attached} still attached")

@@ -1,0 +1,37 @@
+"""Reads the journals that keepers store when their run begins and when it ends."""
+
+import contextlib
+from collections.abc import Callable
+
+from nodectl.host import procfs, records
+from nodectl.host.folder import Folder
+from nodectl.host.protocol import Began, Entry
+from nodectl.store import files
+
+
+def _read(path: str) -> list[Entry]:
+    entries = (records.read(path) or {"entries": []}).get("entries")
+    if isinstance(entries, list) and all(
+        isinstance(entry, dict) and entry.keys() >= {"type", "at"} for entry in entries
+    ):
+        return entries
+    raise records.UnreadableError("is not a journal")
+
+
+def load(folder: Folder, run: str, complain: Callable[[str], None]) -> list[Entry]:
+    """Return a run's entries. A journal that cannot be trusted is set aside, and has none."""
+    path = folder.journal(run)
+    try:
+        return _read(path)
+    except records.UnreadableError as error:
+        complain(f"{path} {error}; it is set aside as {files.set_aside(path)}")
+        return []
+
+
+def began(folder: Folder, run: str) -> Began | None:
+    """Return a run's first entry, if it can be read and is from this boot."""
+    with contextlib.suppress(records.UnreadableError, LookupError):
+        first = _read(folder.journal(run))[0]
+        if first["type"] == "began" and procfs.is_this_boot(first["boot"]):
+            return first
+    return None
