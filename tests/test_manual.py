@@ -10,7 +10,7 @@ from harness import ROOT, SLEEP
 from nodectl import client
 from nodectl.cli.app import nodectl
 from nodectl.core.exits import Kind
-from nodectl.core.ray.state import StoreUsage
+from nodectl.core.ray_state import StoreUsage
 from nodectl.core.service import Phase
 from nodectl.ray import observer
 

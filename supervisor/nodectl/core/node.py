@@ -139,7 +139,7 @@ class _Turn:
             return
         after, effects = machine.step(before, event, self.now)
         self.effects += effects
-        if after == before:
+        if after is before:
             return
         self.services[name] = after
         self.changes.append((before, after))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.ray.state import RayState
+from nodectl.core.ray_state import RayState
 from nodectl.core.reports import ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.host.protocol import Entry, Signalled
 

@@ -107,9 +107,10 @@ class Engine:
             self._announce_shutdown()
         for effect in outcome.effects:
             self._perform(effect)
-        for old, new in outcome.changes:
+        changes = [(old, new) for old, new in outcome.changes if old != new]
+        for old, new in changes:
             self._note_change(old, new)
-        if outcome.changes or not isinstance(event, e.RunEvent):
+        if changes or not isinstance(event, e.RunEvent):
             self.changes.announce()
             self.storage.touch()
         if before.strict_until and not outcome.node.strict_until:

@@ -3,7 +3,7 @@
 import os
 
 from nodectl.core.ray import output
-from nodectl.core.ray.state import RayState
+from nodectl.core.ray_state import RayState
 
 
 def _ends(ray: RayState, role: str) -> dict[str, str]:

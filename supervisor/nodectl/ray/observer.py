@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from msgspec import Struct
 
 from nodectl.core.ray import exits, health
-from nodectl.core.ray.state import RayState, StoreUsage
+from nodectl.core.ray_state import RayState, StoreUsage
 from nodectl.core.service import Service
 from nodectl.engine.driver import Driver, RunContext
 from nodectl.engine.engine import Engine

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.ray import output
-from nodectl.core.ray.state import StoreUsage
+from nodectl.core.ray_state import StoreUsage
 from nodectl.engine.network_probes import GRPC_OPTIONS
 from nodectl.ray import messages
 from nodectl.ray.messages import CLASSES

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nodectl.core import text, units
 from nodectl.core.ray import health, roles
 from nodectl.core.ray.health import Setup
-from nodectl.core.ray.state import RayState
+from nodectl.core.ray_state import RayState
 from nodectl.core.run import Member
 from nodectl.core.spec import RaySpec
 from nodectl.engine.driver import RunContext

@@ -11,7 +11,7 @@ from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ray import exits, roles
-from nodectl.core.ray.state import Component, Joined, RayletFlags
+from nodectl.core.ray_state import Component, Joined, RayletFlags
 from nodectl.core.run import Member
 from nodectl.host.folder import Folder
 from nodectl.ray import leftovers

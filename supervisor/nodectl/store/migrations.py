@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from nodectl.core.ray.exits import EXITED_DURING_START
-from nodectl.core.ray.state import Component, Joined, RayletFlags, RayState
+from nodectl.core.ray_state import Component, Joined, RayletFlags, RayState
 from nodectl.core.run import Run
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ray import output
 from nodectl.core.ray.health import Setup
-from nodectl.core.ray.state import RayState
+from nodectl.core.ray_state import RayState
 
 VITAL = ("raylet", "gcs")
 """The components whose exit ends the run."""

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nodectl.core import text
-from nodectl.core.ray.state import Check, Listing, RayState
+from nodectl.core.ray_state import Check, Listing, RayState
 from nodectl.core.run import Run
 from nodectl.core.service import Service
 from nodectl.core.spec import Timing

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from nodectl.core.order import StopPlan
 from nodectl.core.ray import health
-from nodectl.core.ray.state import RayState
+from nodectl.core.ray_state import RayState
 from nodectl.core.run import Member
 from nodectl.host.protocol import Identity, Wave
 
