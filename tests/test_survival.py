@@ -62,6 +62,60 @@ def test_a_killed_daemon_is_replaced_and_nothing_is_lost(node):
     assert len(node.events("start")) == 2
 
 
+def test_a_service_that_is_unready_when_it_is_adopted_is_still_probed_for_liveness(node):
+    ready = {"exec": ["test", "!", "-e", "unready"], "interval": 0.05, "failures": 1}
+    live = {"exec": ["test", "!", "-e", "dead"], "interval": 0.05}
+    node.start(one={"command": SLEEP, "ready": ready, "live": live, "restart": "never"})
+    (node.folder / "unready").touch()
+    node.wait("one", ready=False)
+    node("upgrade")
+    (node.folder / "dead").touch()
+    assert node.wait("one", state="failed")["last_exit"]["kind"] == "unresponsive"
+
+
+@pytest.mark.parametrize("ends", ["before the gap", "in the gap"])
+def test_a_failed_drain_command_runs_once_and_is_reported_by_the_next_daemon(node, ends):
+    drain = ["sh", "-c", "echo $$$$ >> drains; until [ -e go ]; do sleep 0.02; done; exit 7"]
+    node.start(one=shell("trap '' TERM; exec sleep 300") | {"stop": {"drain": drain, "timeout": 3}})
+    pids, drains = node.status()["pids"], node.folder / "drains"
+    stopping = node.spawn("stop", "one")
+    command = int(wait_for(lambda: drains.exists() and drains.read_text()))
+    if ends == "before the gap":
+        (node.folder / "go").touch()
+        node.wait("one", state="terminating")
+    os.kill(pids["launcher"], signal.SIGSTOP)
+    kill(pids["daemon"])
+    (node.folder / "go").touch()
+    wait_for(lambda: not is_alive(command))
+    os.kill(pids["launcher"], signal.SIGCONT)
+    assert "the drain command exited with code 7" in stopping.communicate()[0]
+    assert drains.read_text() == f"{command}\n"
+    assert len(node.events("drain")) == 2
+
+
+@pytest.mark.parametrize("daemon", ["dead", "frozen, then killed"])
+def test_a_sighup_that_no_daemon_has_acted_on_reaches_the_next(node, daemon):
+    node.start(one=SLEEP)
+    pids = node.status()["pids"]
+    node.configure(one=SLEEP, two=SLEEP)
+    if daemon == "dead":
+        os.kill(pids["launcher"], signal.SIGSTOP)
+        kill(pids["daemon"])
+        os.kill(pids["launcher"], signal.SIGHUP)
+        os.kill(pids["launcher"], signal.SIGCONT)
+    else:
+        os.kill(pids["daemon"], signal.SIGSTOP)
+        os.kill(pids["launcher"], signal.SIGHUP)
+        status = Path(f"/proc/{pids['launcher']}/status")
+        wait_for(lambda: "ShdPnd:\t0000000000000000" in status.read_text())
+        kill(pids["daemon"])
+    wait_for(lambda: [s["ready"] for s in node.status()["services"]] == [True, True])
+    node("upgrade")
+    assert [event["message"] for event in node.events("request")].count(
+        "SIGHUP asked to reload"
+    ) == 1
+
+
 @pytest.mark.slow
 def test_a_hung_daemon_is_replaced(node):
     node.start(one=SLEEP)

@@ -96,7 +96,7 @@ class Daemon:
             self._launcher.send({"type": "exit", "code": await self._operations.conclude()})
         elif upgrade.done():
             self._launcher.send({"type": "upgrade", "python": upgrade.result()})
-        else:
+        elif engine.keepers.launcher_identity[0] != 1:  # With PID 1, everything dies.
             warning = "the launcher died; services run on unwatched until `start` or `stop`"
             engine.recorder.warn(warning)
         if not orphaned.done():

@@ -72,6 +72,10 @@ class Recorder:
         self._writer.flush()
         return self._writer.position()
 
+    def close(self) -> None:
+        self._writer.flush()
+        self._writer.close()
+
     def _sync(self) -> None:
         self._syncing = None
         asyncio.get_running_loop().run_in_executor(None, self._writer.sync)

@@ -71,7 +71,7 @@ class Storage:
             records.remove(self._path)
             self._run_actions()
         self._closed = True
-        self._recorder.flush()
+        self._recorder.close()
 
     def _run_actions(self) -> None:
         while self._after_save:

@@ -101,12 +101,8 @@ class LockedNode:
 
     def _warn(self, message: str) -> None:
         self._notify(message)
-        # Not through `history.Writer`, which keeps its file open for good.
-        line = json.dumps(history.Event("warning", None, message).to_json()).encode() + b"\n"
-        path = self._folder.events
-        with contextlib.suppress(OSError), open(path, "a+b", opener=records.private) as file:
-            last = os.pread(file.fileno(), 1, max(file.tell() - 1, 0))
-            file.write(line if last in (b"", b"\n") else b"\n" + line)  # Torn by a power cut.
+        with contextlib.closing(history.Writer(self._folder.events)) as writer:
+            writer.add(history.Event("warning", None, message))
 
     @property
     def can_adopt(self) -> bool:

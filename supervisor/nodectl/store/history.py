@@ -140,6 +140,11 @@ class Writer:
                     return
                 self._unwritten.popleft()
 
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
     def sync(self) -> None:
         """Push the history to the disk. This blocks, and may be called from any thread."""
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
@@ -150,8 +155,7 @@ class Writer:
             status = os.fstat(self._fd)
             if status.st_size < _FILE_SIZE and status.st_nlink:
                 return self._fd, status.st_size
-            os.close(self._fd)
-            self._fd = None
+            self.close()
             if status.st_nlink:
                 os.replace(self._path, f"{self._path}.1")
         self._fd = records.private(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
