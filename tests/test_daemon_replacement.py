@@ -4,7 +4,7 @@ import collections
 import tempfile
 from random import Random
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -108,6 +108,8 @@ def play(seed, moments):
 
 @seeded(150)
 @given(st.integers(0, 2**32))
+@example(119)  # The daemon dies just after it has given up on a run.
+@example(337)  # It dies just after it has stopped the drain command of a run that has exited.
 def test_the_same_probes_helpers_and_reports_follow_whenever_the_daemon_is_replaced(seed):
     moments = Random(seed + 1).choices(MOMENTS, k=25)
     undisturbed = play(seed, ["never"] * len(moments))

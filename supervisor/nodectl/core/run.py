@@ -128,7 +128,7 @@ def drain_fault(run: Run, ended: Exit | None, command: HelperResult | None) -> s
     if command and command.exit.kind is not Kind.UNRESPONSIVE:
         return command.fault and f"the drain command {command.fault}"
     exited = ended is not None and (ended.code is not None or ended.signal is not None)
-    if not command and (run.drained or (exited and not run.terminated and not run.killed_count)):
+    if (run.drained and not command) or (exited and not (run.terminated or run.killed_count)):
         return run.drain_fault
     return "the drain was cut short" + (f", held by {run.holding}" if run.holding else "")
 
