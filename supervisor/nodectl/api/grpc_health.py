@@ -5,48 +5,53 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodectl.core import units
 from nodectl.engine.observers import Observer
+from nodectl.engine.protobuf import HEALTH_SERVICE, HealthReply, HealthRequest, HealthStatus
 from nodectl.engine.views import Views
 
-_Reply = health_pb2.HealthCheckResponse
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # With it, a second node could bind the same port.
     ("grpc.max_receive_message_length", 64 << 10),
 )
 
 
-class _Health(health_pb2_grpc.HealthServicer):
+class _Health:
     def __init__(self, views: Views) -> None:
         self._views = views
 
-    def _reply(self, service: str) -> _Reply:
+    def handler(self) -> grpc.GenericRpcHandler:
+        codecs = HealthRequest.FromString, HealthReply.SerializeToString
+        methods = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
+        }
+        return grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)
+
+    def _status(self, service: str) -> HealthStatus:
         if not service:
             ready = self._views.health().ready
         elif (unready := self._views.unready(service)) is None:
-            return _Reply(status=_Reply.SERVICE_UNKNOWN)
+            return HealthStatus.SERVICE_UNKNOWN
         else:
             ready = not unready
-        return _Reply(status=_Reply.SERVING if ready else _Reply.NOT_SERVING)
+        return HealthStatus.SERVING if ready else HealthStatus.NOT_SERVING
 
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> _Reply:
-        reply = self._reply(request.service)
-        if reply.status == _Reply.SERVICE_UNKNOWN:
+    async def _check(self, request: Any, context: Any) -> Any:
+        status = self._status(request.service)
+        if status is HealthStatus.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
-        return reply
+        return HealthReply(status=status)
 
-    async def Watch(
-        self, request: health_pb2.HealthCheckRequest, context: Any
-    ) -> AsyncIterator[_Reply]:
+    async def _watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
         while True:
-            told = self._reply(request.service)
-            yield told
+            told = self._status(request.service)
+            yield HealthReply(status=told)
             await self._await_change(request.service, told)
 
-    async def _await_change(self, service: str, told: _Reply) -> None:
-        await self._views.engine.changes.until(lambda: self._reply(service) != told)
+    async def _await_change(self, service: str, told: HealthStatus) -> None:
+        await self._views.engine.changes.until(lambda: self._status(service) is not told)
 
 
 class GrpcHealth(Observer):
@@ -60,8 +65,7 @@ class GrpcHealth(Observer):
         """Serve at the address that the node had before, unless that is taken."""
         state = self._views.engine.state
         address = state.grpc or state.launch.spec.grpc
-        server = grpc.aio.server(options=_OPTIONS)
-        health_pb2_grpc.add_HealthServicer_to_server(_Health(self._views), server)
+        server = grpc.aio.server(handlers=[_Health(self._views).handler()], options=_OPTIONS)
         try:
             port = server.add_insecure_port(address)
         except RuntimeError:

@@ -6,13 +6,12 @@ import os
 import ssl
 import urllib.parse
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 import grpc
 import h11
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from nodectl.core import units
+from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
 
 GRPC_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -81,14 +80,16 @@ async def http(url: str) -> None:
 
 async def grpc_health(address: str, service: str) -> None:
     async with grpc.aio.insecure_channel(address, GRPC_OPTIONS) as channel:
+        check = channel.unary_unary(
+            HEALTH_CHECK, HealthRequest.SerializeToString, HealthReply.FromString
+        )
         try:
-            request = health_pb2.HealthCheckRequest(service=service)
-            stub: Any = health_pb2_grpc.HealthStub(channel)
-            reply = await stub.Check(request)
+            reply = await check(HealthRequest(service=service))
         except grpc.aio.AioRpcError as error:
             raise ProbeError(f"{address}: {error.code().name}") from None
-    if reply.status != health_pb2.HealthCheckResponse.SERVING:
-        raise ProbeError(health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status))
+    if reply.status != HealthStatus.SERVING:
+        names = {status.value: status.name for status in HealthStatus}
+        raise ProbeError(names.get(reply.status, f"status {reply.status}"))
 
 
 BY_KIND: dict[str, Callable[..., Awaitable[None]]] = {"http": http, "tcp": tcp, "grpc": grpc_health}

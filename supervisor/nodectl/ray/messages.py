@@ -1,11 +1,6 @@
-"""The part of Ray's protocol that nodectl uses. The numbers hold from Ray 2.9 on.
+"""The part of Ray's protocol that nodectl uses. The numbers hold from Ray 2.9 on."""
 
-The classes are built at import, since generated ones would tie users to one protobuf release.
-"""
-
-from typing import Any
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from nodectl.engine import protobuf
 
 _SCHEMA: dict[str, dict[int, str]] = {
     "Empty": {},
@@ -51,24 +46,4 @@ DRAIN_PREEMPTION = 2
 """The only reason for a drain that Ray cannot refuse."""
 
 
-def _build() -> dict[str, Any]:
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="ray.proto", syntax="proto3")
-    for message, fields in _SCHEMA.items():
-        declared = file.message_type.add(name=message)
-        for number, declaration in fields.items():
-            *repeated, kind, name = declaration.split()
-            added = declared.field.add(name=name, number=number)
-            added.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            if kind in _SCHEMA:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                added.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA
-    }
-
-
-CLASSES = _build()
+CLASSES = protobuf.classes(_SCHEMA)

@@ -5,13 +5,13 @@ import time
 from typing import Any, Literal
 
 import grpc
-from grpc_health.v1 import health_pb2
 from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.ray import output
 from nodectl.core.ray_state import StoreUsage
 from nodectl.engine.network_probes import GRPC_OPTIONS
+from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
 from nodectl.ray import messages
 from nodectl.ray.messages import CLASSES
 from nodectl.ray.settings import Settings
@@ -138,9 +138,8 @@ class Peer:
 
 class Gcs(Peer):
     async def check(self, timeout: float) -> None:
-        request, reply = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse
-        answer = await self._call("/grpc.health.v1.Health/Check", request, reply, timeout)
-        if answer.status != reply.SERVING:
+        answer = await self._call(HEALTH_CHECK, HealthRequest(), HealthReply, timeout)
+        if answer.status != HealthStatus.SERVING:
             raise CallError("it is not serving")
 
     async def check_tables(self, timeout: float) -> None:
