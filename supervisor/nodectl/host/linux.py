@@ -1,10 +1,12 @@
 """System calls that Python does not wrap, or not in every build."""
 
 import ctypes
+import errno
 import os
 import resource
 import signal
 
+_MFD_CLOEXEC = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424
@@ -41,6 +43,12 @@ def pidfd_send_signal(pidfd: int, signum: int) -> None:
     _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
 
 
+def memfd_create(name: str) -> int:
+    if not hasattr(_libc, "memfd_create"):  # Before glibc 2.27.
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
 def close_all_but(*keep: int) -> None:
     """Close every descriptor above standard error, except those in `keep`."""
     low = 3
@@ -52,6 +60,18 @@ def close_all_but(*keep: int) -> None:
                 if low <= each <= high:
                     os.closerange(each, each + 1)
         low = max(low, high + 2)
+
+
+def get_limit(number: int) -> tuple[int, int]:
+    """Return an rlimit, with -1 for no limit. Python's own value for that changed in 3.15."""
+    soft, hard = (-1 if v == resource.RLIM_INFINITY else v for v in resource.getrlimit(number))
+    return soft, hard
+
+
+def set_limit(number: int, soft: int, hard: int) -> None:
+    """Set an rlimit. -1 stands for no limit."""
+    soft, hard = (resource.RLIM_INFINITY if value == -1 else value for value in (soft, hard))
+    resource.setrlimit(number, (soft, hard))
 
 
 def raise_file_limit() -> None:

@@ -67,7 +67,7 @@ class Log:
     def take(self, pipe: int) -> int:
         """Move what the pipe holds. What the disk refuses is dropped, so the service goes on."""
         try:
-            return self._splice(pipe)
+            return self._append(pipe)
         except BlockingIOError:
             raise
         except OSError:
@@ -76,7 +76,7 @@ class Log:
             self.dropped += dropped
             return dropped
 
-    def _splice(self, pipe: int) -> int:
+    def _append(self, pipe: int) -> int:
         if self._files is None or self._room <= 0:
             self._files = self._open()
         log, index = self._files
@@ -84,8 +84,7 @@ class Log:
         if not 0 <= now - self._marked_at < _MARK_EVERY:
             self._room -= os.write(index, MARK.pack(self.offset, now))
             self._marked_at = now
-        # With read and write, a keeper killed between the two would lose what it had read.
-        moved = os.splice(pipe, log, min(max(self._room, 1), _CHUNK), flags=os.SPLICE_F_NONBLOCK)
+        moved = self._move(pipe, log, min(max(self._room, 1), _CHUNK))
         self.offset += moved
         self._room -= moved
         if moved >= 1 << 16 and not self._widened:
@@ -94,6 +93,21 @@ class Log:
             with contextlib.suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _CHUNK)
         return moved
+
+    def _move(self, pipe: int, log: int, most: int) -> int:
+        try:
+            return os.splice(pipe, log, most, flags=os.SPLICE_F_NONBLOCK)
+        except BlockingIOError:
+            raise
+        except OSError:
+            # Some file systems and sandboxes refuse splice. Copying comes second, since a keeper
+            # that is killed between the read and the write loses what it had read.
+            data, written = os.read(pipe, most), 0
+        with contextlib.suppress(OSError):
+            while written < len(data):
+                written += os.write(log, data[written:])
+        self.dropped += len(data) - written
+        return written
 
     def _open(self) -> tuple[int, int]:
         self._close()

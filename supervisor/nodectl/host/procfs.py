@@ -151,13 +151,22 @@ def send_signal(identity: Identity, signum: int) -> bool:
         # Checked after the open, so the descriptor cannot be for a process that reused the PID.
         if not find(identity):
             return False
-        if pidfd is None:
+        if pidfd is None or not _send_through(pidfd, signum):
             os.kill(identity[0], signum)
-        else:
-            linux.pidfd_send_signal(pidfd, signum)
     except (ProcessLookupError, PermissionError):
         return False
     finally:
         if pidfd is not None:
             os.close(pidfd)
+    return True
+
+
+def _send_through(pidfd: int, signum: int) -> bool:
+    """Return False if the call was refused: a filter may allow `pidfd_open` and not this."""
+    try:
+        linux.pidfd_send_signal(pidfd, signum)
+    except ProcessLookupError:
+        raise
+    except OSError:
+        return False
     return True

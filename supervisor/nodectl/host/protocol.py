@@ -112,7 +112,7 @@ class Spawn(TypedDict):
     user: Account | None
     umask: int
     inherited_limits: Sequence[tuple[int, int, int]]
-    """The number, soft value and hard value of each rlimit that the node was started with."""
+    """The number, soft value and hard value of each rlimit of the node. -1 is no limit."""
     limits: Mapping[str, int | None]
     """The service's own rlimits, by name. None stands for the hard limit."""
     cgroup: str | None

@@ -58,7 +58,7 @@ def _become(request: Spawn, output: int | None, errors: int) -> None:
     _drop_oom_protection()
     for number, soft, hard in request["inherited_limits"]:
         with contextlib.suppress(OSError, ValueError):  # An adopting launcher may have less.
-            resource.setrlimit(number, (soft, hard))
+            linux.set_limit(number, soft, hard)
     for name, value in request["limits"].items():
         with _step(f"set the limit {name} to {'max' if value is None else value}"):
             _set_limit(getattr(resource, f"RLIMIT_{name.upper()}"), value)

@@ -20,7 +20,7 @@ from nodectl.core import order, text, units
 from nodectl.core.order import StopRequest
 from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.host import folder as sockets
-from nodectl.host import procfs, records
+from nodectl.host import linux, procfs, records
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.lifecycle import Notify, names, spawn
@@ -176,8 +176,7 @@ class LockedNode:
         return None
 
     def _handover(self, launch: Launch, http: socket.socket | None) -> Handover:
-        # The launch goes in a memory file, so that a daemon can read it even if the disk fails.
-        launch_fd = os.memfd_create("launch")
+        launch_fd = _nameless_file(self._folder)
         self._descriptors.callback(os.close, launch_fd)
         with open(launch_fd, "wb", closefd=False) as file:
             file.write(json.dumps(msgspec.to_builtins(launch)).encode())
@@ -201,6 +200,15 @@ class LockedNode:
         }
 
 
+def _nameless_file(folder: Folder) -> int:
+    """Open a file for the launch: in memory if possible, so that it outlasts a failing disk."""
+    with contextlib.suppress(OSError):
+        return linux.memfd_create("launch")
+    fd = records.private(path := f"{folder.path}/launch.tmp", os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+    os.unlink(path)
+    return fd
+
+
 def _new_launch(
     invocation: Invocation, spec: NodeSpec, cgroup: str | None, note: str, umask: int
 ) -> Launch:
@@ -211,7 +219,7 @@ def _new_launch(
         invocation=invocation,
         spec=spec,
         umask=umask,
-        limits=tuple((number, *resource.getrlimit(number)) for number in _LIMITS),
+        limits=tuple((number, *linux.get_limit(number)) for number in _LIMITS),
         cgroup=cgroup,
         containment_note=note,
         http=None,

@@ -1,9 +1,11 @@
 """Starts the launcher's process: in the background, or in place of this one."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -28,29 +30,41 @@ def in_foreground(handover: Handover) -> NoReturn:
 
 def in_background(handover: Handover) -> int:
     """Start a launcher in a session of its own, and return its PID."""
-    # The descriptors are copied in the child, to numbers above them all. If they were made
-    # inheritable here, as `launcher.command` does, a child of another thread could get the
-    # node's lock and keep it.
-    ours = handover["fds"]
-    theirs = {name: fd for fd, name in enumerate(ours, max(2, *ours.values()) + 1)}
-    argv = [sys.executable, "-P", "-m", _MODULE, handover["folder"]]
-    env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
-    env[HANDOVER] = json.dumps({**handover, "fds": theirs})
-    log = _prepare_log(Folder(handover["folder"]))
-    actions = [
-        *((os.POSIX_SPAWN_DUP2, ours[name], theirs[name]) for name in ours),
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0),
-        (os.POSIX_SPAWN_DUP2, 1, 2),
-    ]
     try:
-        return os.posix_spawn(
-            argv[0], argv, env, file_actions=actions, setsid=True, setsigmask=launcher.SIGNALS
-        )
+        with contextlib.ExitStack() as copies:
+            # Above the standard streams, which the program around us may have closed.
+            fds = {}
+            for name, fd in handover["fds"].items():
+                fds[name] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+                copies.callback(os.close, fds[name])
+            return _spawn({**handover, "fds": fds})
     except OSError:
         if handover["cgroup"]:
             cgroups.remove_node(handover["cgroup"])
         raise
+
+
+def _spawn(handover: Handover) -> int:
+    env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
+    with open(_prepare_log(Folder(handover["folder"])), "ab") as log:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, launcher.SIGNALS)
+        try:
+            # Not `os.posix_spawn`, which cannot start a session in conda's Pythons.
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", _MODULE, handover["folder"]],
+                env={**env, HANDOVER: json.dumps(handover)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # Made inheritable in the child alone. If that were done here, as by
+                # `launcher.command`, a child of another thread could get the lock and keep it.
+                pass_fds=list(handover["fds"].values()),
+                start_new_session=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    child.returncode = 0  # It outlives this object, which would warn of that and reap it later.
+    return child.pid
 
 
 def _prepare_log(folder: Folder) -> str:
