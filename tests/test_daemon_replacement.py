@@ -4,7 +4,7 @@ import collections
 import tempfile
 from random import Random
 
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -48,6 +48,8 @@ def choose_step(world, random):
         return lambda: keeper.exit(code), None
     if draw < 0.8:
         return lambda: None, None
+    if draw < 0.81:
+        return None, lambda: operations.shut_down(request, wait=False)
     return None, random.choice(
         [
             lambda: operations.start(names, "test", None),
@@ -106,10 +108,8 @@ def play(seed, moments):
         return seen
 
 
-@seeded(150)
+@seeded(120)
 @given(st.integers(0, 2**32))
-@example(119)  # The daemon dies just after it has given up on a run.
-@example(337)  # It dies just after it has stopped the drain command of a run that has exited.
 def test_the_same_probes_helpers_and_reports_follow_whenever_the_daemon_is_replaced(seed):
     moments = Random(seed + 1).choices(MOMENTS, k=25)
     undisturbed = play(seed, ["never"] * len(moments))

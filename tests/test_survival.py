@@ -93,6 +93,22 @@ def test_a_failed_drain_command_runs_once_and_is_reported_by_the_next_daemon(nod
     assert len(node.events("drain")) == 2
 
 
+def test_a_stop_by_name_has_the_report_of_a_run_that_ended_between_two_daemons(node):
+    drain = "kill -KILL $(cat daemon); kill $NODECTL_PID; exit 7"
+    node.start(one=shell("exec sleep 300") | {"stop": {"drain": drain}})
+    (node.folder / "daemon").write_text(str(node.status()["pids"]["daemon"]))
+    [report] = node.json("stop", "one")["services"]
+    assert report["drain_fault"] == "the drain command exited with code 7"
+    assert len(node.events("request")) == 1
+
+
+def test_a_stop_ends_though_the_keeper_of_a_probe_is_frozen(node):
+    freeze = ["sh", "-c", "kill -STOP $PPID; touch frozen"]
+    node.start(one={"command": SLEEP, "live": {"exec": freeze, "interval": 0.1}})
+    wait_for((node.folder / "frozen").exists)
+    assert "no process is left" in node("stop", "-g", "0.5").stdout
+
+
 @pytest.mark.parametrize("daemon", ["dead", "frozen, then killed"])
 def test_a_sighup_that_no_daemon_has_acted_on_reaches_the_next(node, daemon):
     node.start(one=SLEEP)

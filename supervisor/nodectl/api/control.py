@@ -91,6 +91,14 @@ async def _read(request: Request, kind: type[B]) -> B:
     return body
 
 
+def _first_asked(request: Request) -> float | None:
+    """Return when a request that is being repeated to a new daemon was first made."""
+    try:
+        return float(given) if (given := request.query_params.get("first_asked")) else None
+    except ValueError:
+        raise HTTPException(400, '"first_asked" must be a number') from None
+
+
 class Control:
     def __init__(
         self, operations: Operations, nodes: Callable[[], Awaitable[Struct | str]]
@@ -127,7 +135,8 @@ class Control:
     async def stop(self, request: Request) -> Response:
         body = await _read(request, _Stop)
         if names := self._resolve(body.services):
-            return self._stream(self._operations.stop(names, body.request, body.wait), names, True)
+            work = self._operations.stop(names, body.request, body.wait, _first_asked(request))
+            return self._stream(work, names, True)
         return self._stream(self._operations.shut_down(body.request, body.wait), names, True)
 
     async def restart(self, request: Request) -> Response:

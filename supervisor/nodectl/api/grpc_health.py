@@ -79,7 +79,7 @@ class GrpcHealth(Observer):
 
     async def run(self) -> None:
         if not self._server:
-            self._views.engine.recorder.warn("the port for gRPC health is taken; trying on")
+            self._views.engine.recorder.warn("the port for gRPC health is taken; retrying")
         while not self._server:
             await asyncio.sleep(1)
             await self.bind()

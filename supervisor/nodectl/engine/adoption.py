@@ -1,4 +1,4 @@
-"""How a daemon begins: it loads the state, and hears what happened while no daemon watched."""
+"""How a daemon begins: it loads the state, and reads from the journals what it has missed."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.engine.engine import Engine
 from nodectl.engine.recorder import NODE_STARTED
+from nodectl.engine.tasks import Changes
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.store import logs
@@ -22,7 +23,7 @@ from nodectl.store.history import Event
 from nodectl.store.state import Launch, State
 
 _PATIENCE = 0.5
-"""How long to wait for keepers' journals. A frozen keeper must not hold up the others."""
+"""How long to wait for one more journal. A frozen keeper must not hold up the others."""
 
 
 def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[State, bool]:
@@ -43,7 +44,9 @@ async def take_over(
 ) -> None:
     """Bring the state up to date with the keepers and the launcher, and let the engine act."""
     hello, names = engine.launcher.hello, engine.folder.known_runs()
-    engine.recorder.recall({*names, *(str(s.run) for s in engine.node.services.values())})
+    engine.recorder.recall(
+        {*names, *(str(s.run) for s in engine.node.services.values() if s.number)}
+    )
     if hello["replaced"]:
         engine.recorder.warn(f"the daemon {hello['replaced']} and was replaced")
     else:
@@ -51,7 +54,7 @@ async def take_over(
         engine.recorder.add(Event("node", None, f"nodectl {version} {did}"))
     known = sorted(filter(None, map(RunId.parse, names)))
     later = _discover(engine, [run for run in known if not run.helper])
-    # Before the journals are heard, so that the stop's report has every run that ends from here on.
+    # Before the journals are read, so that the stop's report has every run that ends from here on.
     if handover["stop"]:
         engine.post(e.ShutdownAsked(msgspec.convert(handover["stop"], StopRequest)))
     for name in hello["signals"]:
@@ -61,9 +64,10 @@ async def take_over(
         engine.post(e.ShutdownAsked(StopRequest("an earlier request", grace=grace)))
     if is_new:
         engine.post(e.StartAsked(engine.state.launch.wanted))
-    await _hear_journals(engine, known, later)
+    await _replay_journals(engine, known, later)
     engine.storage.save()
     engine.resume()
+    engine.recorder.stop_skipping_soon()
 
 
 def _discover(engine: Engine, runs: list[RunId], at_once: bool = False) -> list[RunId]:
@@ -85,31 +89,43 @@ def _discover(engine: Engine, runs: list[RunId], at_once: bool = False) -> list[
     return later
 
 
-async def _hear_journals(engine: Engine, known: list[RunId], later: list[RunId]) -> None:
+async def _replay_journals(engine: Engine, known: list[RunId], later: list[RunId]) -> None:
     helpers = [engine.helpers.adopt(run) for run in known if run.helper]
     # Helpers first: what a run's exit means for its drain depends on how the drain command ended.
-    await engine.helpers.progress.until(lambda: all(h.caught_up for h in helpers), _PATIENCE)
-    heard = await _hear_runs(engine)
+    await _count_down(engine.helpers.progress, lambda: sum(not h.caught_up for h in helpers))
+    replayed = await _replay_runs(engine)
     while later:
         waiting = _discover(engine, later)
         # If none could be taken in, the earlier runs have frozen keepers or have lost journals.
         later = waiting if waiting != later else _discover(engine, later, at_once=True)
-        heard |= await _hear_runs(engine)
+        replayed |= await _replay_runs(engine)
     current = {runner.run for runner in engine.runners.values()}
-    helpers += [engine.helpers.adopt(run) for run in known if not run.helper and run not in heard]
+    helpers += [
+        engine.helpers.adopt(run) for run in known if not run.helper and run not in replayed
+    ]
     for helper in helpers:
         if helper.run.owner not in current:
             helper.keeper.stop_within(0)
             engine.helpers.dismiss(helper)
 
 
-async def _hear_runs(engine: Engine) -> set[RunId]:
+async def _replay_runs(engine: Engine) -> set[RunId]:
     """Follow the live runs that are not followed yet, until each has caught up. Return them."""
     fresh = [r for r in engine.runners.values() if r.context.service.live and not r.following]
     for runner in fresh:
         runner.follow()
-    await engine.changes.until(
-        lambda: all(r.caught_up or engine.runners.get(r.run.service) is not r for r in fresh),
-        _PATIENCE,
+    await _count_down(
+        engine.changes,
+        lambda: sum(not r.caught_up and engine.runners.get(r.run.service) is r for r in fresh),
     )
     return {runner.run for runner in fresh}
+
+
+async def _count_down(changes: Changes, left: Callable[[], int]) -> None:
+    """Wait until no journal is left to read, or none has been finished for a while."""
+
+    async def falls_below(count: int) -> bool:
+        return await changes.until(lambda: left() < count, _PATIENCE)
+
+    while (count := left()) and await falls_below(count):
+        pass

@@ -132,7 +132,8 @@ class Context:
             evidence = history.Evidence(found, self.last_lines())
             self.record("evidence", f"saved before the kill: {ended.cause}", evidence)
             self.post(e.Ended(self.run, ended))
-            self._shared.storage.save()  # The journal will have our signal, but not the reason.
+            # Save now: the journal records our signal, but not why it was sent.
+            self._shared.storage.save()
 
     # Helpers
 

@@ -120,6 +120,8 @@ class Engine:
         self._arm(new)
         if told := health.transition(old, new):
             self.recorder.of_run(new.run, *told)
+            if old.ready != new.ready and old.phase is new.phase:
+                self.storage.save_within(0)  # No journal would tell a new daemon of this change.
         if (runner := self.runners.get(new.spec.name)) and runner.run == new.run:
             runner.on_change(old, new)
 
@@ -155,7 +157,7 @@ class Engine:
             self.runner_for(service)
         if not (runner := self.runners.get(name)) or runner.run != effect.run:
             return
-        if self.resumed or isinstance(effect, e.Report):  # `Resumed` brings the others again.
+        if self.resumed or isinstance(effect, e.Report):  # The others recur on `Resumed`.
             runner.perform(effect)
         if isinstance(effect, e.Abandon) or (isinstance(effect, e.Report) and not effect.survived):
             self._close(runner)
@@ -178,7 +180,6 @@ class Engine:
         self.storage.after_save(lambda: self._forget(runner.run))
 
     def _forget(self, run: RunId) -> None:
-        self.state.recorded_early.pop(str(run), None)
         for helper in self.helpers.of(run):
             self.helpers.dismiss(helper)
         self.keepers.forget(run)

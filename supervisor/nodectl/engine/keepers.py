@@ -174,7 +174,7 @@ class KeeperHandle:
         keepers, began = self._keepers, self.began
         origin = began or self.request
         earlier = began["remains"] if began else None
-        # A dead keeper's children go to the launcher that forked it, where none can hide.
+        # A dead keeper's children go to the launcher that forked it, so all of them can be found.
         caught = keepers.sole_reaper and self.request["run"] not in keepers.inherited
         return {
             **self.request,

@@ -124,9 +124,12 @@ class Operations:
 
     # Stopping
 
-    async def stop(self, names: list[str], request: StopRequest, wait: bool) -> Result:
-        began = time.monotonic()
-        self._record_request("stop", text.listing(names), request)
+    async def stop(
+        self, names: list[str], request: StopRequest, wait: bool, first_asked: float | None = None
+    ) -> Result:
+        began = first_asked or time.monotonic()
+        if not first_asked or any(service.wanted for service in self._services(names)):
+            self._record_request("stop", text.listing(names), request)
         numbers = {s.spec.name: s.number for s in self._services(names)}
         self._ask(e.StopAsked(tuple(names), request))
         if not wait:

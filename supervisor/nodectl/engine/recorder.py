@@ -17,6 +17,7 @@ from nodectl.store.state import State
 
 NODE_STARTED = "started the node"
 _SYNC_AFTER = 1.0
+_RECURS_WITHIN = 1.0
 _TOLD_APART_BY_TEXT = ("warning", "notice", "request")
 _FROM_JOURNALS = ("start", "signal", "warning")
 _NODE = ""
@@ -36,7 +37,7 @@ class Recorder:
         if self._state.history:
             found = history.read(self._path, self._state.history)
         elif runs:
-            # The state is lost or is from nodectl 0.1, so every journal is heard from its start.
+            # The state is lost or is from nodectl 0.1, so every journal is read from its start.
             found = history.read(self._path)
             starts = [i for i, event in enumerate(found) if event.message.endswith(NODE_STARTED)]
             found = [e for e in found[max(starts, default=0) :] if e.kind in _FROM_JOURNALS]
@@ -45,6 +46,10 @@ class Recorder:
         for event in found:
             if (run := _run_of(event)) in runs or event.kind in ("request", "stopped"):
                 self._state.recorded_early.setdefault(run, []).append(_key(event))
+
+    def stop_skipping_soon(self) -> None:
+        """What has not recurred by then never will, and must not hide a later event of its kind."""
+        asyncio.get_running_loop().call_later(_RECURS_WITHIN, self._state.recorded_early.clear)
 
     def add(self, event: Event) -> None:
         self._writer.add(event)

@@ -94,7 +94,7 @@ class Runner:
                 keeper.stop_within(0)
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop_within(0)
-                self._start("kill", self._back_up_keeper())
+                self._start("kill", self._back_up_keepers())
             case e.Report():
                 self._report(effect)
 
@@ -129,9 +129,11 @@ class Runner:
         if helper := self._shared.helpers.get(self.run.of_helper(runs.DRAIN)):
             helper.stop()
 
-    async def _back_up_keeper(self) -> None:
+    async def _back_up_keepers(self) -> None:
         await asyncio.sleep(_KEEPER_PATIENCE)
         self.context.keeper.kill_unless_killing()
+        for helper in self._shared.helpers.running(self.run):
+            helper.keeper.kill_unless_killing()
 
     def _report(self, end: e.Report) -> None:
         """Record how the run ended, and keep the report for whoever waits for it."""

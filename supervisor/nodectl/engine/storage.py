@@ -53,7 +53,7 @@ class Storage:
         if self._closed:
             return False
         began = time.monotonic()
-        self.state.history = self._recorder.flush()
+        self.state.history, self.state.heard_until = self._recorder.flush(), began
         saved = files.save(self._path, self.state)
         self._cost = min(time.monotonic() - began, 0.2)
         # Also on a full disk, where a crash loop would otherwise use up the launcher's descriptors.

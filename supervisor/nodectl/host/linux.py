@@ -55,7 +55,7 @@ def close_all_but(*keep: int) -> None:
     for fd in [*sorted(keep), None]:
         high = _ALL_DESCRIPTORS if fd is None else fd - 1
         if low <= high and _syscall(_SYS_CLOSE_RANGE, low, high, 0) < 0:
-            # Before Linux 5.9. Not each up to the limit, which in Docker is a billion.
+            # Before Linux 5.9. Close only the open ones: in Docker, the limit is a billion.
             for each in map(int, os.listdir("/proc/self/fd")):
                 if low <= each <= high:
                     os.closerange(each, each + 1)

@@ -57,7 +57,7 @@ def _become(request: Spawn, output: int | None, errors: int) -> None:
     linux.close_all_but(errors)
     _drop_oom_protection()
     for number, soft, hard in request["inherited_limits"]:
-        with contextlib.suppress(OSError, ValueError):  # An adopting launcher may have less.
+        with contextlib.suppress(OSError, ValueError):  # Our own hard limit may be lower.
             linux.set_limit(number, soft, hard)
     for name, value in request["limits"].items():
         with _step(f"set the limit {name} to {'max' if value is None else value}"):

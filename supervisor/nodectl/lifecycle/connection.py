@@ -80,12 +80,16 @@ class Connection:
         Raises `UnansweredStopError` after `silence` seconds without a word from any daemon.
         """
         began = heard_at = time.monotonic()
+        path = "stop"
         while time.monotonic() < heard_at + silence:
             asked_at = time.monotonic()
             body = options.after(asked_at - began)._asdict()
             try:
-                return self._post("stop", _STOP_TIMEOUT, services=services, **body)
+                return self._post(path, _STOP_TIMEOUT, services=services, **body)
             except InterruptedExchangeError:
+                # The runs may end before we are heard again. Not in the body, where the daemon
+                # of nodectl 0.1 would refuse it.
+                path = f"stop?first_asked={began}"
                 # Only a daemon that sent progress can have kept the exchange open for so long.
                 if time.monotonic() > asked_at + 2 * _STOP_TIMEOUT:
                     heard_at = time.monotonic()

@@ -109,7 +109,7 @@ class RayObserver(Observer):
         if not (ray := self._run):
             return RayStatus() if self._service else None
         state = ray.state
-        # Nothing is checked during a stop, so nothing is claimed.
+        # Nothing is checked during a stop, so no results are shown.
         checked = ray.setup.checks if state.joined and ray.context.service.serving else ()
         return RunningRayStatus(
             address=state.raylet.gcs_address if state.raylet else ray.spec.address,

@@ -49,7 +49,9 @@ class State(Struct):
     history: Position | None = None
     """Where the history ended when this state was stored."""
     recorded_early: dict[str, list[str]] = {}
-    """By run, the events that the history has and this state has yet to produce."""
+    """By run, the events that an earlier daemon wrote after its last save. Repeats are skipped."""
+    heard_until: float = 0.0
+    """When this was stored. If an upgrade is undone, nodectl 0.1 records only later entries."""
 
 
 def read(folder: Folder) -> State | None:
