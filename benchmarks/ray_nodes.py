@@ -24,7 +24,7 @@ SEVERAL_NODES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
 
 def head(rounds: int) -> Iterator[Sample]:
-    _generate_token()
+    generate_token()
     for trial in in_turn([_head_under_nodectl, _plain_head, _blocking_head], rounds):
         with sandbox() as box:
             yield from trial(box)
@@ -78,7 +78,7 @@ def _terminate(processes: list[psutil.Process]) -> None:
 
 def failover(rounds: int) -> Iterator[Sample]:
     """One plain head, which a new worker node joins for each trial."""
-    _generate_token()
+    generate_token()
     address = f"{HEAD_IP}:6379"
     join = ("start", f"--address={address}", f"--node-ip-address={WORKER_IP}", *SMALL)
     with sandbox() as cluster:
@@ -109,6 +109,6 @@ def _crash_raylet(box: Sandbox, attempts: Fifo) -> float:
 
 
 @functools.cache
-def _generate_token() -> None:
+def generate_token() -> None:
     """Into the HOME that `isolate` made. It fails in releases that have no tokens."""
     Command("ray", "get-auth-token", "--generate").wait(check=False)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 
 from leaks import Outcome
 from results import Results
-from targets import Finding, findings
+from targets import Finding, findings, seconds
 
 _CELLS = {
     Outcome.GONE: "gone",
@@ -14,10 +15,23 @@ _CELLS = {
     Outcome.LEFT: "**left**",
     Outcome.FAILED: "**failed**",
 }
+_CASES = {
+    "training": ("A worker is stopped under Tune and Train", "of 2 runs", "both have ended"),
+    "raylet_crash": ("The head's raylet is killed", "of 3 things", "a new job runs"),
+    "serve_head": ("A one-node Serve cluster is stopped under load", "requests", "it has stopped"),
+    "serve_worker": ("A worker with a Serve proxy is stopped", "requests", "it has stopped"),
+    "after_data": ("A head is stopped after a Data job", "", "it has stopped"),
+}
+"""For each of `ray_cases.CASES`: its title, what can be lost, and what ends its time."""
 
 
 def sections(results: Results) -> dict[str, str]:
-    return {"table": _figures(results), "leaks": _leaks(results), "machine": _machine(results)}
+    return {
+        "table": _figures(results),
+        "work": _work(results),
+        "leaks": _leaks(results),
+        "machine": _machine(results),
+    }
 
 
 def publish(page: Path, results: Results) -> None:
@@ -63,6 +77,24 @@ def _cells(finding: Finding) -> list[str]:
         "**missed**" if finding.verdict == "missed" else finding.verdict,
         ", ".join(map(named, others)),
     ]
+
+
+def _work(results: Results) -> str:
+    if "work" not in results:
+        return ""
+    samples, names = results["work"].samples, ("nodectl", "plain Ray")
+
+    def row(case: str, title: str, unit: str, until: str) -> list[str]:
+        lost, times = samples[f"{case} lost"], samples.get(f"{case} seconds", {})
+        return [
+            title,
+            *(f"{max(lost[name]):.0f} {unit}" if unit else "" for name in names),
+            until,
+            *(seconds(median(times[name])) if name in times else "never" for name in names),
+        ]
+
+    header = ["Case", *(f"Lost: {name}" for name in names), "Time until", *names]
+    return _table(header, [row(case, *words) for case, words in _CASES.items()])
 
 
 def _leaks(results: Results) -> str:

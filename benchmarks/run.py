@@ -14,6 +14,7 @@ import nodectl
 import chart
 import leaks
 import machine
+import ray_cases
 import ray_nodes
 import report
 import results
@@ -29,6 +30,7 @@ PAGE = ROOT / "docs/benchmarks.md"
 BENCHMARKS: dict[str, Callable[[int], Iterator[Sample]]] = {
     "head": ray_nodes.head,
     "failover": ray_nodes.failover,
+    "work": ray_cases.work,
     "fleet": services.fleet,
     "crash": services.crash,
     "logs": services.logs,

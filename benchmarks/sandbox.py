@@ -47,6 +47,10 @@ class Command:
             self._output = open(os.dup(output.fileno()), "rb")  # noqa: SIM115 - `wait` closes it
         self.pid = self._process.pid
 
+    def said(self) -> str:
+        """Return its output so far."""
+        return os.pread(self._output.fileno(), 1 << 20, 0).decode(errors="replace")
+
     def wait(self, check: bool = True) -> str:
         """Return its output, once it has exited."""
         # Popen.wait(timeout) polls, in steps of up to 50 ms.
