@@ -95,3 +95,9 @@ def listed(node, node_id):
 def thread(pid, name):
     tasks = Path(f"/proc/{pid}/task").iterdir()
     return next(int(t.name) for t in tasks if (t / "comm").read_text().strip() == name)
+
+
+def version():
+    code = "from importlib.metadata import version; print(version('ray'))"
+    said = subprocess.check_output([RAY_BIN / "python", "-c", code], text=True)
+    return tuple(map(int, said.split(".")[:2]))

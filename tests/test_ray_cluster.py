@@ -298,7 +298,7 @@ def test_the_deadline_of_a_stop_reaches_ray(node):
         rays.marked(node, "began")
         asked = time.time()
         node("stop", "--grace-period", "110s")
-        assert asked + 110 <= int(rays.output(child)) / 1000 <= asked + 115
+        assert asked + 100 <= int(rays.output(child)) / 1000 <= asked + 105
 
 
 def _tls(folder):

@@ -70,9 +70,9 @@ def test_a_drain_with_the_head_away_and_no_work_fails_at_once(tmp_path):
     assert context.state.ray.drain_unanswered
 
 
-@pytest.mark.parametrize(("drained", "calls"), [(False, ["drain"]), (True, [])])
-def test_a_node_is_marked_as_draining_once_even_by_a_new_driver(tmp_path, drained, calls):
-    driver, context, cluster = fake_driver(tmp_path, state=replace(WELL, drain_accepted=drained))
+@pytest.mark.parametrize(("told", "calls"), [(None, ["drain"]), (100, []), (105, ["drain"])])
+def test_a_node_is_marked_as_draining_once_even_by_a_new_driver(tmp_path, told, calls):
+    driver, context, cluster = fake_driver(tmp_path, state=replace(WELL, drain_deadline=told))
     driver.terminate(PLAN)
     make_calls(context)
     assert context.waves[0]["members"] == [WORKER.identity]

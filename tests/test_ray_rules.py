@@ -105,7 +105,7 @@ def test_workers_are_stopped_first_and_the_gcs_last():
 )
 def test_a_raylet_that_cannot_exit_is_not_waited_for(ray):
     assert (waves(ray)[1]["kill"], waves(ray)[1]["within"]) == (True, 1.0)
-    assert not stopping.must_mark_draining(ray)
+    assert not stopping.must_mark_draining(ray, StopPlan("", 0, 10, 100, 110))
 
 
 def test_the_notes_of_the_first_release_become_rays_record():

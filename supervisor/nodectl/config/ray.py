@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from nodectl.config import flags, probes, services, table
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
 from nodectl.core import units
-from nodectl.core.spec import Invocation, LogCap, RaySpec, ServiceSpec
+from nodectl.core.spec import Interrupt, Invocation, LogCap, RaySpec, ServiceSpec, Stop
 
 NAME = "ray"
 _GCS_PORT = 6379
@@ -57,8 +58,27 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
         directory=invocation.cwd if typed and "directory" not in source.data else spec.directory,
         type="forking",
         ray=ray,
-        stop=services.read_stop_times(source.table("stop"), scope),
+        stop=_stop(source.table("stop"), scope),
     )
+
+
+def _stop(source: Table, scope: Scope) -> Stop:
+    stop, orders = services.read_stop_times(source, scope), table.choice(get_args(Interrupt))
+    waits = scope.expanded(table.boolean)
+    return replace(
+        stop,
+        interrupt=source.get("interrupt", scope.expanded(orders), stop.interrupt),
+        ignore_actors=source.get("ignore_actors", lambda value: _classes(value, scope), ()),
+        wait_for_objects=source.get("wait_for_objects", waits, stop.wait_for_objects),
+    )
+
+
+def _classes(value: object, scope: Scope) -> tuple[str, ...]:
+    names = tuple(map(scope.expand, table.strings(value)))
+    for name in names:
+        if not name or "." in name:
+            raise ValueError(f'"{name}" is not the name of a class (write it without its module)')
+    return names
 
 
 _ROLES = ("--head", "--address")

@@ -1,6 +1,10 @@
 """Ray's part of the record of a run."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+Report = Literal["made", "too old", "failed"]
 
 
 class Component(Struct, frozen=True, omit_defaults=True):
@@ -52,6 +56,29 @@ class StoreUsage(Struct, frozen=True):
     capacity: int
 
 
+class ServeStop(Struct, frozen=True, omit_defaults=True):
+    """What a stop does about Serve. See `core/ray/serve.py`."""
+
+    close: Literal["all", "here"] | None = None
+    """Which proxies must refuse new requests."""
+    release: bool = False
+    """The replicas have nowhere to go, so they need not wait for replacements."""
+    closed: bool = False
+    """Those proxies have answered their last requests."""
+    released_at: float | None = None
+
+
+class Interruption(Struct, frozen=True, omit_defaults=True):
+    """Which workers do not get SIGTERM with the others. See `core/ray/interrupt.py`."""
+
+    held: frozenset[int] = frozenset()
+    """The PIDs that get it only after the preemption is reported."""
+    standing: frozenset[int] = frozenset()
+    """Those of Serve's controller and proxy, which outlast it. The raylet ends them."""
+    final: bool = False
+    report: Report | None = None
+
+
 class RayState(Struct, frozen=True, omit_defaults=True):
     claims: tuple[str, ...] = ()
     """The ports that are reserved for this run. See `ray/ports.py`."""
@@ -74,7 +101,10 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     drained_outside: bool = False
     """Somebody else has asked Ray to drain this node."""
 
-    drain_accepted: bool = False
+    drain_deadline: float | None = None
+    """The deadline of the drain that Ray has accepted."""
+    serve: ServeStop = ServeStop()
+    interruption: Interruption = Interruption()
     drain_unanswered: bool = False
     """The raylet is frozen or has lost its GCS, so it will not exit when told to."""
     warned_of_workers: bool = False

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 ProbeKind = Literal["http", "tcp", "grpc", "exec", "notify"]
 ServiceType = Literal["simple", "oneshot", "forking"]
 RestartPolicy = Literal["always", "on-failure", "never"]
+Interrupt = Literal["auto", "preempt", "workers-first"]
 Containment = Literal["auto", "cgroup", "keeper"]
 
 
@@ -28,6 +29,10 @@ class Stop(Struct, frozen=True):
     timeout: float = 10.0
     drain: tuple[str, ...] = ()
     drain_timeout: float = 30.0
+    # These are Ray's alone.
+    interrupt: Interrupt = "auto"
+    ignore_actors: tuple[str, ...] = ()
+    wait_for_objects: bool = True
 
 
 class Backoff(Struct, frozen=True):

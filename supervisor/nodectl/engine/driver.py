@@ -110,6 +110,9 @@ class Driver(Protocol):
     def terminate(self, plan: StopPlan) -> None:
         """Send the stop signal. This is called again whenever the plan or the daemon changes."""
 
+    def before_kill(self) -> None:
+        """Do what must come before SIGKILL, which follows at once."""
+
     async def finish(self, last: Reaped | None, proved: bool) -> Exit:
         """Tidy up after the last process. Return how the run ended, in case nothing else has."""
 

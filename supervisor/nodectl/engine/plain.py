@@ -104,6 +104,9 @@ class PlainDriver:
     def terminate(self, plan: StopPlan) -> None:
         self._context.signal(plan)
 
+    def before_kill(self) -> None:
+        pass
+
     async def finish(self, last: Reaped | None, proved: bool) -> Exit:
         if last is None:
             return Exit(Kind.CRASHED, "left no process running")

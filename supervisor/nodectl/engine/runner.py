@@ -91,6 +91,7 @@ class Runner:
                 self.driver.terminate(plan)
             case e.Kill():
                 self._stop_drain()
+                self.driver.before_kill()
                 keeper.stop_within(0)
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop_within(0)

@@ -64,7 +64,8 @@ class Ladder:
                 self._awaited = [process.identity for process in members]
                 self._send(members, self._signal, now)
                 wave["until"] = min(wave["until"], now + wave.get("within", math.inf))
-            if wave is _EVERYONE or (self._awaited and now < wave["until"]):
+            waits = bool(self._awaited) or wave.get("pause", False)
+            if wave is _EVERYONE or (waits and now < wave["until"]):
                 return wave["until"]
             if wave["kill"]:
                 self._send(_live(self._awaited), signal.SIGKILL, now)

@@ -33,6 +33,8 @@ class Wave(TypedDict):
     """When the next wave begins at the latest."""
     within: NotRequired[float]
     """The most seconds that this wave may take."""
+    pause: NotRequired[bool]
+    """Whether it takes all of its time even without members, so that the daemon can act."""
     kill: bool
     """Whether members that are left when its time is up get SIGKILL."""
 

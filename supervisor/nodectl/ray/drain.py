@@ -1,46 +1,44 @@
-"""Asks Ray to drain this node, and finds out what holds the drain."""
+"""Asks Ray to drain this node, and waits for as long as real work holds the drain."""
 
 import asyncio
 import contextlib
-import itertools
+import time
 
 from msgspec.structs import replace
 
-from nodectl.core import text
 from nodectl.core.order import StopPlan
-from nodectl.core.ray import roles
-from nodectl.ray.rpc import CallError, NodeInfo
+from nodectl.core.ray import roles, stopping, work
+from nodectl.core.ray import serve as serve_rules
+from nodectl.core.ray.work import Work
+from nodectl.ray import interrupt, serve
+from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
+from nodectl.ray.work import Onlooker
 
 _ASK_TIMEOUT = 10.0
+_SHORTEST_GAP = 0.2
+_LONGEST_GAP = 1.0
+_UNSEEN = "a placement group, or work that is being set up"
 
 
-async def drain(ray: RayRun, plan: StopPlan) -> str | None:
-    """Ask Ray to drain this node, and return why it would not.
+async def drain(ray: RayRun, onlooker: Onlooker, plan: StopPlan) -> str | None:
+    """Drain this node, and return why Ray would not.
 
-    If it does, this runs until it is cancelled: the raylet exits by itself once it is idle.
+    An idle raylet exits by itself, and this is then cancelled. It returns sooner if all that
+    keeps the raylet may be let go.
     """
     if not ray.state.joined:
         return None
-    if not ray.state.drain_accepted and (fault := await _ask(ray, plan)):
-        return fault
-    _hold(ray, "")
-    for turn in itertools.count():
-        with contextlib.suppress(CallError):
-            node = await ray.fetch_listing(CALL_TIMEOUT)
-            ray.warn_of_workers()
-            # Not at once: most drains are over by then, and these questions are costly.
-            await asyncio.sleep(min(0.3 + turn / 2, 5.0))
-            _hold(ray, await _what_holds(ray, node))
-            continue
-        await asyncio.sleep(1.0)
-    return None
-
-
-async def mark_draining(ray: RayRun, plan: StopPlan, timeout: float) -> None:
-    """Have Ray start no more work here. Raises `CallError`."""
-    assert ray.node_id
-    await ray.gcs.drain(ray.node_id, plan.reason or "stopped by nodectl", plan.kill_at, timeout)
+    async with asyncio.TaskGroup() as tasks:
+        closing = tasks.create_task(serve.close(ray, onlooker, plan))
+        # A request in flight may have to start a task, which a drained node would refuse.
+        halfway = (ray.context.service.since + plan.term_at) / 2
+        await asyncio.wait([closing], timeout=max(halfway - time.monotonic(), 0))
+        fault = await _ask(ray, plan) if ray.state.drain_deadline is None else None
+        if not fault:
+            await _follow(ray, onlooker)
+        closing.cancel()
+    return fault
 
 
 async def _ask(ray: RayRun, plan: StopPlan) -> str | None:
@@ -48,35 +46,51 @@ async def _ask(ray: RayRun, plan: StopPlan) -> str | None:
     _hold(ray, "Ray, which has yet to take the drain")
     while True:
         try:
-            await mark_draining(ray, plan, _ASK_TIMEOUT)
+            await interrupt.mark_draining(ray, plan, _ASK_TIMEOUT)
         except CallError as error:
             fault = f"the GCS did not take the drain ({error})"
             ray.save(replace(ray.state, drain_unanswered=True))
         else:
-            ray.save(replace(ray.state, drain_unanswered=False, drain_accepted=True))
             return None
         try:
             await ray.raylet.check(CALL_TIMEOUT)
         except CallError as error:  # The GCS waits for the raylet before it answers.
             return f"the raylet did not take the drain ({error})"
-        if not (work := _work(ray, actors=set())):
+        members = ray.context.members()
+        if not (running := roles.work(members, ray.roles(members), set())):
             return fault
-        _hold(ray, f"{', '.join(work)}; {fault}")
+        _hold(ray, f"{', '.join(running)}; {fault}")
         await asyncio.sleep(0.5)
 
 
-async def _what_holds(ray: RayRun, node: NodeInfo | None) -> str:
-    assert ray.node_id
-    holds = _work(ray, await ray.gcs.actor_pids(ray.node_id, CALL_TIMEOUT))
-    if stored := (await ray.raylet.store_usage(CALL_TIMEOUT)).used:
-        holds.append(f"objects ({text.size(stored)})")
-    activities = node.activity if node else ()
-    return ", ".join(holds or (text.printable(line).rstrip(".") for line in activities))
-
-
-def _work(ray: RayRun, actors: set[int]) -> list[str]:
-    members = ray.context.members()
-    return roles.work(members, ray.roles(members), actors)
+async def _follow(ray: RayRun, onlooker: Onlooker) -> None:
+    """Look at the node's work again and again, until none of it holds the drain."""
+    _hold(ray, "")
+    if ray.setup.is_head:
+        with contextlib.suppress(CallError):
+            await ray.fetch_listing(CALL_TIMEOUT)
+            ray.warn_of_workers()
+    earlier: Work | None = None
+    while True:
+        latest = await onlooker.look(CALL_TIMEOUT)
+        service, state, now = ray.context.service, ray.state.serve, time.monotonic()
+        stop, plan = service.spec.stop, service.stop_plan
+        assert plan
+        if work.is_done(earlier, latest, stop, state, now):
+            return
+        holding = work.holders(latest, stop, state, now)
+        if serve_rules.may_release(state, latest, holding):
+            ray.save(replace(ray.state, serve=replace(state, released_at=now)))
+        members = ray.context.members()
+        words = work.describe(latest, holding, members, ray.roles(members), stop)
+        _hold(ray, words or (_UNSEEN if latest == earlier and latest.complete else ""))
+        interrupt.prepare(ray, plan, latest, onlooker.trains)
+        if stopping.must_mark_draining(ray.state, plan):
+            with contextlib.suppress(CallError):
+                await interrupt.mark_draining(ray, plan, CALL_TIMEOUT)
+        gap = (now - service.since) / 20 if words else 0.0
+        await asyncio.sleep(min(max(gap, _SHORTEST_GAP), _LONGEST_GAP))
+        earlier = latest
 
 
 def _hold(ray: RayRun, holding: str) -> None:

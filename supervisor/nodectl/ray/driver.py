@@ -12,12 +12,13 @@ from nodectl.core.run import Member
 from nodectl.engine.driver import Command
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Exited, Reaped
-from nodectl.ray import drain, launch, leftovers, logs, survey
+from nodectl.ray import drain, interrupt, launch, leftovers, logs, messages, survey
 from nodectl.ray.checks import Checks
 from nodectl.ray.ports import Claims
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
 from nodectl.ray.settings import LOOPBACK
+from nodectl.ray.work import Onlooker
 
 
 class RayDriver:
@@ -30,6 +31,7 @@ class RayDriver:
         self._folder = folder
         self._send = send
         self._checks = Checks(ray)
+        self._onlooker = Onlooker(ray)
         self._claims = Claims()
         for name in ray.state.claims:
             self._claims.take(name)
@@ -43,7 +45,9 @@ class RayDriver:
     # Probing
 
     def probes_due(self) -> set[str]:
-        return health.due(self._context.service, self._context.state, self._ray.setup)
+        ray, service = self._ray, self._context.service
+        stop = stopping.due(service, ray.state)
+        return health.due(service, self._context.state, ray.setup) | stop
 
     async def probe(self, name: str) -> None:
         if name == health.START:
@@ -51,6 +55,8 @@ class RayDriver:
         elif name == health.JOIN:
             await survey.join(self._ray)
             self._claims.release(launch.JOINING)
+        elif name == stopping.INTERRUPT:
+            await interrupt.run(self._ray, self._onlooker)
         else:
             await self._checks.repeat(name)
 
@@ -98,10 +104,10 @@ class RayDriver:
 
     def _report_death(self, why: str) -> None:
         """Tell the GCS that our raylet is dead. Left alone, it would take 13 s to notice."""
-        ray, ended = self._ray, self._context.service.exit
+        ray, asked = self._ray, stopping.was_asked(self._context.service)
         if ray.node_id and not ray.setup.is_head:
-            asked = ended is not None and ended.kind is Kind.ASKED
-            self._send(ray.gcs.unregister(ray.node_id, asked, f"nodectl: {why}", CALL_TIMEOUT))
+            reason = messages.DEATH_PREEMPTED if asked else messages.DEATH_UNEXPECTED
+            self._send(ray.gcs.unregister(ray.node_id, reason, f"nodectl: {why}", CALL_TIMEOUT))
 
     async def finish(self, last: Reaped | None, proved: bool) -> Exit:
         ray, state = self._ray, self._ray.state
@@ -123,21 +129,22 @@ class RayDriver:
     # Stopping
 
     async def drain(self, plan: StopPlan) -> str | None:
-        return await drain.drain(self._ray, plan)
+        return await drain.drain(self._ray, self._onlooker, plan)
 
     def terminate(self, plan: StopPlan) -> None:
-        ray, members = self._ray, self._context.members()
-        survey.look(ray, members, self._folder)
-        self._context.signal(plan, stopping.waves(ray.state, members, ray.roles(members), plan))
+        ray = self._ray
+        survey.look(ray, self._context.members(), self._folder)
+        interrupt.send_waves(ray, plan)
         ray.warn_of_workers()
-        if stopping.must_mark_draining(ray.state):
-            self._send(self._mark_draining(plan))
+        if stopping.must_mark_draining(ray.state, plan):
+            self._send(interrupt.bar_new_work(ray, plan))
 
-    async def _mark_draining(self, plan: StopPlan) -> None:
-        """Mark the node as draining, so that interrupted tasks are not retried here."""
-        # Only after the workers have their SIGTERM: an idle raylet would exit and kill them.
-        await self._context.until(lambda: self._context.state.terminated, 1.0)
-        await drain.mark_draining(self._ray, plan, CALL_TIMEOUT)
+    def before_kill(self) -> None:
+        ray = self._ray
+        asked = stopping.was_asked(self._context.service)
+        if asked and stopping.has_raylet(ray.state) and not ray.ends_cluster:
+            interrupt.freeze_raylet(ray)
+            self._send(interrupt.report_kill(ray))
 
     # Showing
 

@@ -7,6 +7,7 @@ from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Kind
+from nodectl.core.ray import interrupt
 from nodectl.engine.driver import Command, RefusedError
 from nodectl.ray import ports
 from nodectl.ray.ports import Claims
@@ -39,6 +40,8 @@ async def prepare(run: RayRun, claims: Claims, seed: str) -> Command:
     if ray.private:
         args = flags.merge(["--head", "--node-ip-address=127.0.0.1", "--disable-usage-stats"], args)
         env = {**LOOPBACK, "RAY_USAGE_STATS_ENABLED": "0"}
+    if not run.ends_cluster:
+        env |= {k: v for k, v in interrupt.ENVIRONMENT.items() if k not in settings.env}
     try:
         moved, variables = ports.assign(
             args, settings.env, not ray.address, ray.private, claims, seed

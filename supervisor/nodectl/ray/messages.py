@@ -6,7 +6,7 @@ _SCHEMA: dict[str, dict[int, str]] = {
     "Empty": {},
     "Status": {1: "int32 code", 2: "string message"},
     "Amount": {1: "string name", 2: "double value"},  # On the wire, a map is a list of these.
-    "Snapshot": {1: "int32 state", 3: "repeated string activity"},
+    "Snapshot": {1: "int32 state"},
     "Death": {1: "int32 reason", 2: "string text"},
     "Node": {
         1: "bytes id",
@@ -27,21 +27,52 @@ _SCHEMA: dict[str, dict[int, str]] = {
     "DrainRequest": {1: "bytes id", 2: "int32 reason", 3: "string text", 4: "int64 deadline_ms"},
     "DrainReply": {1: "bool accepted", 2: "string text"},
     "UnregisterRequest": {1: "bytes id", 2: "Death death"},
-    "Place": {1: "bytes node_id"},
-    "Actor": {6: "int32 state", 9: "Place place", 16: "uint32 pid"},
-    "Actors": {1: "Status status", 2: "repeated Actor actors"},
+    "Id": {1: "bytes id"},
+    "PythonClass": {1: "string module"},
+    "Descriptor": {2: "PythonClass python"},
+    "Actor": {
+        7: "int64 max_restarts",
+        17: "Descriptor descriptor",
+        23: "string cls",
+        28: "repeated Amount needs",
+        30: "bytes group",
+    },
+    "ActorReply": {1: "Status status", 2: "Actor actor"},
     "Store": {7: "int64 used", 8: "int64 capacity"},
     "Stats": {6: "Store store"},
-    "Key": {1: "bytes key"},
+    "StatsRequest": {1: "bool with_references"},
+    "Reference": {1: "bytes id", 3: "int64 size", 4: "int64 variables", 5: "int64 tasks"},
+    # Ray renumbered these two after 2.40. `Raylet.work` tells which numbers a reply has.
+    "Worker": {
+        5: "bytes actor_id",
+        11: "int32 queued",
+        12: "int32 executed",
+        13: "repeated Reference references",
+        15: "bytes id",
+        17: "uint32 pid",
+        22: "int64 running",
+    },
+    "OldWorker": {
+        9: "bytes actor_id",
+        15: "int32 queued",
+        16: "int32 executed",
+        18: "repeated Reference references",
+        20: "bytes id",
+        22: "uint32 pid",
+        27: "int64 running",
+    },
+    "Objects": {9: "int64 size", 13: "int64 count", 14: "int64 old_count", 16: "int64 old_mark"},
+    "Work": {1: "repeated bytes workers", 6: "Objects objects"},
+    "Key": {1: "bytes key", 2: "bytes namespace"},
+    "Exists": {1: "Status status", 2: "bool exists"},
     "Outcome": {1: "Status status"},
 }
 
 NODE_DEAD = 1
-ACTOR_ALIVE = 2
 SNAPSHOT_DRAINING = 3
-DEATH_EXPECTED = 1
 DEATH_UNEXPECTED = 2
-DEATH_DRAINED = (3, 4)
+DEATH_PREEMPTED = 3
+DEATH_DRAINED = (DEATH_PREEMPTED, 4)
 DRAIN_PREEMPTION = 2
 """The only reason for a drain that Ray cannot refuse."""
 

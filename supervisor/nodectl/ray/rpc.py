@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import grpc
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.ray import output
+from nodectl.core.ray.work import Actor, Work, Worker
 from nodectl.core.ray_state import StoreUsage
 from nodectl.engine.network_probes import GRPC_OPTIONS
 from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
@@ -17,13 +19,18 @@ from nodectl.ray.messages import CLASSES
 from nodectl.ray.settings import Settings
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+_WORKER_ID_SIZE = 28
+_LAST_RESULT_INDEX = 100_000_000
+"""An object's id ends with an index. A task's results are numbered first, then what it puts."""
 
 
 class CallError(Exception):
-    def __init__(self, why: str, *, refused: bool = False) -> None:
+    def __init__(self, why: str, *, refused: bool = False, unknown: bool = False) -> None:
         super().__init__(why)
         self.refused = refused
         """Our credentials were refused, so trying again will not help."""
+        self.unknown = unknown
+        """This release of Ray has no such call."""
 
 
 class NodeInfo(Struct, frozen=True):
@@ -38,8 +45,6 @@ class NodeInfo(Struct, frozen=True):
     started_ms: int = 0
     is_head: bool = False
     totals: dict[str, float] = {}
-    activity: tuple[str, ...] = ()
-    """In Ray's words, what keeps the node busy."""
     death_reason: int = 0
     death_text: str = ""
 
@@ -60,7 +65,6 @@ class NodeInfo(Struct, frozen=True):
             started_ms=node.started_ms,
             is_head=node.is_head,
             totals={amount.name: amount.value for amount in node.totals},
-            activity=tuple(node.snapshot.activity),
             death_reason=node.death.reason,
             death_text=node.death.text,
         )
@@ -116,6 +120,8 @@ class Peer:
             return CallError(f"{why} (use the head's)", refused=True)
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return CallError(f"no answer in {text.duration(timeout)}")
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            return CallError("it has no such call", unknown=True)
         details = error.details() or error.code().name
         if "SSL_ERROR_SSL" in details or "CERTIFICATE_VERIFY_FAILED" in details:
             reason = text.shorten(text.printable(details.rpartition("routines:")[2]), 100)
@@ -156,10 +162,25 @@ class Gcs(Peer):
         answer = await self._ray(method, "AllAvailable", timeout)
         return {node.id.hex(): {a.name: a.value for a in node.amounts} for node in answer.nodes}
 
-    async def actor_pids(self, node_id: str, timeout: float) -> set[int]:
-        answer = await self._ray("ActorInfoGcsService/GetAllActorInfo", "Actors", timeout)
-        alive = (actor for actor in answer.actors if actor.state == messages.ACTOR_ALIVE)
-        return {actor.pid for actor in alive if actor.place.node_id.hex() == node_id}
+    async def actor(self, actor_id: bytes, timeout: float) -> Actor:
+        method, request = "ActorInfoGcsService/GetActorInfo", CLASSES["Id"](id=actor_id)
+        actor = (await self._ray(method, "ActorReply", timeout, request)).actor
+        return Actor(
+            module=actor.descriptor.python.module,
+            cls=actor.cls,
+            restarts=actor.max_restarts != 0,
+            in_group=_is_id(actor.group),
+            needs={amount.name: amount.value for amount in actor.needs},
+        )
+
+    async def has_used(self, libraries: Sequence[str], timeout: float) -> bool:
+        """Return whether one of these libraries has left its mark, as each does on first use."""
+        method = "InternalKVGcsService/InternalKVExists"
+        for library in libraries:
+            key = CLASSES["Key"](key=f"library_usage_{library}".encode(), namespace=b"usage_stats")
+            if (await self._ray(method, "Exists", timeout, key)).exists:
+                return True
+        return False
 
     async def drain(self, node_id: str, reason: str, deadline: float, timeout: float) -> None:
         request = CLASSES["DrainRequest"](
@@ -173,8 +194,7 @@ class Gcs(Peer):
         if not answer.accepted:
             raise CallError(text.printable(answer.text) or "it was turned down")
 
-    async def unregister(self, node_id: str, expected: bool, why: str, timeout: float) -> None:
-        reason = messages.DEATH_EXPECTED if expected else messages.DEATH_UNEXPECTED
+    async def unregister(self, node_id: str, reason: int, why: str, timeout: float) -> None:
         death = CLASSES["Death"](reason=reason, text=why)
         request = CLASSES["UnregisterRequest"](id=bytes.fromhex(node_id), death=death)
         await self._ray("NodeInfoGcsService/UnregisterNode", "Empty", timeout, request)
@@ -188,6 +208,45 @@ class Raylet(Peer):
     async def store_usage(self, timeout: float) -> StoreUsage:
         store = (await self._ray("NodeManagerService/GetNodeStats", "Stats", timeout)).store
         return StoreUsage(store.used, store.capacity)
+
+    async def work(self, timeout: float, owner: int | None) -> tuple[Work, dict[int, bytes]]:
+        """Return the work here without its actors, and their ids by PID.
+
+        The objects leave out those that Ray made of the large arguments of `owner`'s calls.
+        """
+        request = CLASSES["StatsRequest"](with_references=owner is not None)
+        answer = await self._ray("NodeManagerService/GetNodeStats", "Work", timeout, request)
+        stats = [found for found in map(_worker_stats, answer.workers) if found]
+        objects = answer.objects
+        references = (r for w in stats if w.pid == owner for r in w.references)
+        arguments = [reference.size for reference in references if _is_argument(reference)]
+        work = Work(
+            workers=tuple(Worker(w.pid, w.running + w.queued > 0, w.executed) for w in stats),
+            complete=len(stats) == len(answer.workers),
+            objects=(objects.old_count if objects.old_mark else objects.count) - len(arguments),
+            object_bytes=max(objects.size - sum(arguments), 0),
+        )
+        return work, {w.pid: w.actor_id for w in stats if _is_id(w.actor_id)}
+
+
+def _worker_stats(encoded: bytes) -> Any | None:
+    """Decode one worker's entry by the numbers that give it an id and a PID, if any do."""
+    for layout in ("Worker", "OldWorker"):
+        stats = CLASSES[layout].FromString(encoded)
+        if len(stats.id) == _WORKER_ID_SIZE and stats.pid:
+            return stats
+    return None
+
+
+def _is_argument(reference: Any) -> bool:
+    """Return whether a worker put this object, and so has it on its node, only to pass it on."""
+    was_put = int.from_bytes(reference.id[-4:], "little") > _LAST_RESULT_INDEX
+    return bool(was_put and reference.size > 0 and reference.tasks and not reference.variables)
+
+
+def _is_id(value: bytes) -> bool:
+    """Return whether an id is set. Ray writes one that is not as all ones, or leaves it out."""
+    return bool(value.strip(b"\xff"))
 
 
 class Peers:

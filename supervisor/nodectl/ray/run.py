@@ -41,6 +41,11 @@ class RayRun:
         return setup_of(self.spec, self.settings)
 
     @property
+    def ends_cluster(self) -> bool:
+        """Whether the cluster's state is lost when this run ends."""
+        return self.spec.address is None and not self.settings.uses_redis
+
+    @property
     def state(self) -> RayState:
         return self.context.state.ray or _BLANK
 
