@@ -1,5 +1,6 @@
 # The start commands for Ray's cluster launcher: put these two keys in the file that you give to
-# `ray up`, and install nodectl beside Ray in its setup_commands. See docs/deployment.md.
+# `ray up`, and install nodectl beside Ray in its setup_commands. With the shim you need
+# neither: see docs/shim.md.
 #
 # `ray up` looks for the words "ray start" here, and warns that Ray will not be started. It is.
 head_start_ray_commands:

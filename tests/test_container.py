@@ -217,6 +217,15 @@ def test_the_pods_times_match_nodectls(node, pod):
     )
 
 
+def test_the_ray_clusters_grace_period_covers_the_longest_stop(node):
+    config, cluster = yaml.safe_load_all((EXAMPLES / "kuberay-cluster.yaml").read_text())
+    node.configure(config["data"]["nodectl.toml"])
+    longest = node.json("check")["longest_stop"]
+    for group in [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]:
+        grace = group["template"]["spec"]["terminationGracePeriodSeconds"]
+        assert longest + KILL_WAIT < grace <= longest + 30
+
+
 @pytest.mark.ray
 def test_the_pods_command_answers_its_probes(node, pod):
     (spec,) = pod["containers"]

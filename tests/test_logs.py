@@ -90,6 +90,29 @@ def test_run_mirrors_output_with_names_and_logs_json_to_a_pipe(node):
     assert [line["service"] for line in lines if line["kind"] == "exit"] == ["a", "b"]
 
 
+def test_run_can_print_output_raw_or_as_json(node):
+    script = r"import os; os.write(1, b'{\"a\": 1}\n\n\xff\r\x0b\nlast')"
+    node.configure(a=oneshot(script) | {"essential": True})
+    assert node("run", "--log-format=raw", text=False).stdout == b'{"a": 1}\n\n\xff\r\x0b\nlast\n'
+    ran = node("run", "--log-format=json")
+    lines = [json.loads(line) for line in ran.stdout.splitlines()]
+    assert [line["event"] for line in lines] == ['{"a": 1}', "", "\ufffd\r\x0b", "last"]
+    assert {(line["kind"], line["service"]) for line in lines} == {("output", "a")}
+    assert lines[0].keys() <= json.loads(ran.stderr.splitlines()[0]).keys()
+
+
+def test_events_have_a_priority_only_if_the_journal_is_standard_error(node, folder):
+    node.configure(a=shell("exit 3") | {"essential": True, "restart": "never"})
+    with open(folder / "journal", "w+") as journal:
+        found = os.fstat(journal.fileno())
+        node.env["JOURNAL_STREAM"] = f"{found.st_dev}:{found.st_ino}"
+        node("run", stderr=journal, code=None)
+    lines = (folder / "journal").read_text().splitlines()
+    assert all(re.match(r"<[346]>\w", line) for line in lines)
+    assert any(line.startswith("<4>a: exited") for line in lines)
+    assert json.loads(node("run", code=None).stderr.splitlines()[0])["level"] == "info"
+
+
 def test_a_stalled_reader_blocks_nothing_and_the_loss_is_counted(node):
     flood = "seq 3000000; touch done; exec sleep 300"
     node.configure(one=shell(flood) | {"log": {"size": "100KiB", "total": "200KiB"}})

@@ -480,6 +480,12 @@ def test_install_for_the_machine(node, folder, nobody):
     assert "only root" in node("systemd", "install", "--name=x", under=under, code=1).stderr
 
 
+def test_run_as_takes_a_user_who_exists_and_a_unit_of_the_machine(node):
+    assert "\nUser=nobody\n" in node("systemd", "print", "--run-as=65534").stdout
+    assert "no user" in node("systemd", "print", "--run-as=x\nUser=root", code=2).stderr
+    assert "--user" in node("systemd", "print", "--run-as=nobody", "--user", code=2).stderr
+
+
 def test_the_shipped_units_are_generated_and_valid(node, folder):
     shipped = ROOT / "systemd"
     assert {file.name: file.read_text() for file in shipped.iterdir()} == unitfile.shipped()

@@ -29,14 +29,16 @@ from nodectl.engine.operations import Operations
 from nodectl.engine.plain import PlainDriver
 from nodectl.engine.signals import Signals
 from nodectl.engine.views import Views
-from nodectl.host import linux, protocol
+from nodectl.host import journald, linux, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
-from nodectl.observers.event_log import EventLog
+from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
 from nodectl.observers.outlet import Console, Outlet
+from nodectl.observers.public_status import PublicStatus
 from nodectl.observers.systemd import SystemdStatus
 from nodectl.ray.observer import RayObserver
+from nodectl.store import public
 from nodectl.store import state as stored
 
 _HEARTBEAT = 1.0
@@ -49,7 +51,8 @@ class Daemon:
         self._launcher = launcher
         self._console = Console(2)
         self._outlets: list[Outlet] = [self._console]
-        logging.basicConfig(stream=self._console, format="%(asctime)s nodectl: %(message)s")
+        stamp = journald.prefix(journald.ERROR) or "%(asctime)s "
+        logging.basicConfig(stream=self._console, format=f"{stamp}nodectl: %(message)s")
         self._complaints: list[str] = []
         state, self._is_new = adoption.load_state(handover, self._complaints.append)
         self._engine = Engine(state, launcher, handover, self._make_driver)
@@ -64,11 +67,13 @@ class Daemon:
         observers = self._engine.observers
         observers.add(self._ray)
         if self._handover["foreground"]:
-            observers.add(EventLog(self._console))
+            observers.add(event_log(self._console, self._engine.state.launch.invocation.log_format))
             observers.add(mirror := Mirror(self._engine))
             self._outlets.insert(0, mirror.outlet)
         if "NOTIFY_SOCKET" in os.environ:
             observers.add(SystemdStatus(self._views))
+        if public.is_systems(self._engine.folder):
+            observers.add(PublicStatus(self._views))
         if not self._handover["stop"]:
             observers.add(grpc_health := GrpcHealth(self._views))
             await grpc_health.bind()

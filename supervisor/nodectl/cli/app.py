@@ -3,19 +3,20 @@
 import importlib
 import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import click
 
 from nodectl import __version__
-from nodectl.cli.options import node_options
+from nodectl.cli.options import Preset, node_options
 from nodectl.cli.render import complain
+from nodectl.host import journald
 from nodectl.lifecycle.errors import NodectlError
 
 _NAMES = (
     *("start", "run", "stop", "restart", "reload", "upgrade"),
-    *("status", "ps", "nodes", "top", "logs", "events", "why"),
-    *("check", "doctor", "prune", "systemd"),
+    *("status", "list", "ps", "nodes", "top", "logs", "events", "why"),
+    *("check", "doctor", "prune", "systemd", "shim"),
 )
 
 
@@ -26,7 +27,7 @@ class _Commands(Mapping[str, click.Command]):
         if name not in _NAMES:
             raise KeyError(name)
         module = importlib.import_module(f"nodectl.cli.{'start' if name == 'run' else name}")
-        command: click.Command = getattr(module, name)
+        command: click.Command = getattr(module, "list_nodes" if name == "list" else name)
         return command
 
     def __iter__(self) -> Iterator[str]:
@@ -64,8 +65,22 @@ def run() -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["--as-ray"]:
+        from nodectl.cli import as_ray
+
+        return _reporting(lambda: as_ray.answer(sys.argv[2:], _invoke))
+    return _invoke(None, Preset())
+
+
+def _invoke(words: list[str] | None, preset: Preset) -> int:
+    return _reporting(
+        lambda: nodectl.main(words, prog_name="nodectl", standalone_mode=False, obj=preset)
+    )
+
+
+def _reporting(command: Callable[[], int | None]) -> int:
     try:
-        return int(nodectl.main(prog_name="nodectl", standalone_mode=False) or 0)
+        return int(command() or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -73,8 +88,9 @@ def run() -> int:
         return 130
     except NodectlError as error:
         for line in str(error).splitlines():
-            complain(line)
+            complain(line, journald.ERROR)
         return error.code
     except OSError as error:
-        complain(": ".join(map(str, filter(None, [error.filename, error.strerror or error]))))
+        parts = filter(None, [error.filename, error.strerror or error])
+        complain(": ".join(map(str, parts)), journald.ERROR)
         return 1

@@ -23,7 +23,7 @@ def check(as_json: bool) -> int:
     Example:
       nodectl check -c config/ray-with-services.toml
     """
-    invocation = options.target().invocation()
+    invocation = options.any_target().invocation()
     try:
         specs = load_config(invocation).services
     except NodectlError as error:

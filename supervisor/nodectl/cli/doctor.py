@@ -4,6 +4,7 @@ import click
 
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
+from nodectl.lifecycle import owners
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -22,7 +23,9 @@ def doctor(as_json: bool) -> int:
     """
     from nodectl.lifecycle.doctor import Doctor  # Not above: `--help` need not wait for it.
 
-    findings = list(Doctor(options.target()).findings())
+    target = options.target()
+    owners.become_owner(target.folder)
+    findings = list(Doctor(target).findings())
     if as_json:
         render.say_json([finding._asdict() for finding in findings])
     else:

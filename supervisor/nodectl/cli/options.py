@@ -4,12 +4,12 @@ import contextlib
 import datetime
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from nodectl.core import text, units
-from nodectl.lifecycle import names
+from nodectl.lifecycle import names, owners
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.locate import locate
 from nodectl.lifecycle.target import Target, load_config
@@ -105,13 +105,29 @@ history_options: Callable[[Any], Any] = together(
 )
 
 
-def target() -> Target:
-    """The node and the config that `node_options` select."""
-    meta = click.get_current_context().meta
+class Preset(NamedTuple):
+    """What the `ray` shim has chosen before a command runs. See `Target` for the last two."""
+
+    name: str | None = None
+    ray: str | None = None
+    finds_config: bool = True
+
+
+def any_target() -> Target:
+    """The node and the config that `node_options` select. The node may be another user's."""
+    context = click.get_current_context()
+    preset = context.find_object(Preset) or Preset()
     name, config, state_dir = (
-        meta.get(f"nodectl.{key}") for key in ("name", "config", "state_dir")
+        context.meta.get(f"nodectl.{key}") for key in ("name", "config", "state_dir")
     )
-    return Target(locate(name, state_dir), config, state_dir)
+    folder = locate(preset.name or name, state_dir)
+    return Target(folder, config, state_dir, preset.ray, preset.finds_config)
+
+
+def target() -> Target:
+    """As `any_target`, but raises for a node that is closed to this user."""
+    owners.require_access((chosen := any_target()).folder)
+    return chosen
 
 
 def complete_services(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:

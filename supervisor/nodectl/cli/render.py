@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from nodectl.core import text
+from nodectl.host import journald
 from nodectl.lifecycle import describe
 from nodectl.lifecycle.answers import (
     Ending,
@@ -32,9 +33,9 @@ def say(*lines: str) -> None:
         click.echo("\n".join(lines), color=None if wants_colour() else False)
 
 
-def complain(message: str) -> None:
-    """Print to standard error."""
-    click.echo(f"nodectl: {message}", err=True)
+def complain(message: str, priority: int = journald.WARNING) -> None:
+    """Print to standard error. `priority` counts if that is systemd's journal."""
+    click.echo(f"{journald.prefix(priority)}nodectl: {message}", err=True)
 
 
 def say_json(value: object) -> None:
@@ -70,14 +71,10 @@ def clock(moment: float) -> str:
 
 def headline(status: Status) -> str:
     """The first line of `status` and `top`."""
-    if status["stopping"]:
-        word, colour = "STOPPING", "yellow"
-    elif not status["ready"]:
-        word, colour = "NOT READY", "red"
-    else:
-        word, colour = ("DEGRADED", "yellow") if status["degraded"] else ("READY", "green")
+    word = describe.state(status)
+    colour = {"ready": "green", "not ready": "red"}.get(word, "yellow")
     up = text.duration(round(status["seconds"]))
-    state = click.style(word, fg=colour, bold=True)
+    state = click.style(word.upper(), fg=colour, bold=True)
     return f"{status['name']}  {state}  up {up}  containment: {status['containment']}"
 
 

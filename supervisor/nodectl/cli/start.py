@@ -76,7 +76,7 @@ def start(
     if "nodectl.command" in click.get_current_context().meta:
         raise click.UsageError("A COMMAND after -- needs `nodectl run`.")
     if "--block" in words:
-        _run(words, http, grpc, timeout, no_wait)
+        _run(words, Flags(http=http, grpc=grpc), timeout, no_wait)
     services, ray_words = _sort_words(words)
     target = options.target()
     asked = StartOptions(services, Flags(ray_words, (), http, grpc), timeout, not no_wait)
@@ -108,8 +108,18 @@ def _how_to_use(status: Status) -> str:
 
 @click.command(cls=_Launching, options_metavar="[OPTIONS] [-- COMMAND...]")
 @_launch_options
+@click.option(
+    "--log-format",
+    type=click.Choice(["prefixed", "raw", "json"]),
+    help="How to print services' output [prefixed].",
+)
 def run(
-    words: tuple[str, ...], http: str | None, grpc: str | None, timeout: float, no_wait: bool
+    words: tuple[str, ...],
+    http: str | None,
+    grpc: str | None,
+    timeout: float,
+    no_wait: bool,
+    log_format: str | None,
 ) -> None:
     """Run the node in the foreground, for systemd or a container.
 
@@ -122,19 +132,16 @@ def run(
       nodectl run -c nodectl.toml
       nodectl run --head -- python train.py
     """
-    _run(words, http, grpc, timeout, no_wait)
+    _run(words, Flags(http=http, grpc=grpc, log_format=log_format), timeout, no_wait)
 
 
-def _run(
-    words: tuple[str, ...], http: str | None, grpc: str | None, timeout: float, no_wait: bool
-) -> NoReturn:
+def _run(words: tuple[str, ...], flags: Flags, timeout: float, no_wait: bool) -> NoReturn:
     services, ray_words = _sort_words(words)
     command = click.get_current_context().meta.get("nodectl.command")
     if command == ():
         raise click.UsageError("No COMMAND follows --.")
     if command and services:
         raise click.UsageError("A COMMAND needs the whole node, so no SERVICE can be named.")
-    asked = StartOptions(
-        services, Flags(ray_words, command or (), http, grpc), timeout, not no_wait
-    )
+    flags = flags._replace(ray_words=ray_words, command=command or ())
+    asked = StartOptions(services, flags, timeout, not no_wait)
     Starter(options.target(), asked, render.complain, _show_sweep).in_foreground()

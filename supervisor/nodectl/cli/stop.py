@@ -4,6 +4,7 @@ import click
 
 from nodectl.cli import options, progress, render
 from nodectl.cli.options import json_option, node_options, services_argument
+from nodectl.lifecycle import listing
 from nodectl.lifecycle import stop as stopping
 from nodectl.lifecycle.connection import StopOptions
 from nodectl.lifecycle.errors import NotRunningError
@@ -36,13 +37,17 @@ def stop(
       nodectl stop api --force
     """
     how = StopOptions(grace_period, force, not no_drain, reason)
-    with progress.shown(options.target().folder, "stop", verbose) as daemon:
+    target, others = options.target(), None
+    with progress.shown(target.folder, "stop", verbose) as daemon:
         try:
             result = stopping.stop(daemon, services, how, render.complain)
         except NotRunningError as error:
             result = {"code": 0, "message": str(error)}
+            others = listing.others_running(target.folder, target.state_dir_option)
     if as_json:
         render.say_json({"services": [], **result})
     else:
         render.say(*render.stop_report(result.get("services", [])), result["message"])
+    if others:
+        render.complain(others)
     return result["code"]

@@ -19,26 +19,29 @@ def systemd() -> None:
 
 
 _user = click.option("--user", is_flag=True, help="For your own systemd, not the machine's.")
+_run_as = click.option("--run-as", metavar="USER", help="Run the machine's node as this user.")
 
 
 @systemd.command("print")
 @_user
+@_run_as
 @node_options
-def print_unit(user: bool) -> None:
+def print_unit(user: bool, run_as: str | None) -> None:
     """Print the unit.
 
     \b
     Example:
       nodectl systemd print --name gpu -c gpu.toml
     """
-    click.echo(units.plan(options.target(), user=user).content, nl=False)
+    click.echo(units.plan(options.any_target(), user=user, run_as=run_as).content, nl=False)
 
 
 @systemd.command()
 @_user
+@_run_as
 @click.option("--force", is_flag=True, help="Replace a unit that differs.")
 @node_options
-def install(user: bool, force: bool) -> None:
+def install(user: bool, run_as: str | None, force: bool) -> None:
     """Write the unit, and a config if there is none. It is not started.
 
     From then on, `nodectl start` and `nodectl stop` go through systemd.
@@ -46,9 +49,10 @@ def install(user: bool, force: bool) -> None:
     \b
     Example:
       nodectl systemd install --user
+      sudo nodectl systemd install --run-as ray
     """
-    target = options.target()
-    planned = units.plan(target, user=user)
+    target = options.any_target()
+    planned = units.plan(target, user=user, run_as=run_as)
     running = units.install(
         target,
         planned,

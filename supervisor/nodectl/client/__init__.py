@@ -14,6 +14,7 @@ import os
 from nodectl.lifecycle import answers as _answers
 from nodectl.lifecycle import connection as _connection
 from nodectl.lifecycle import locate as _locate
+from nodectl.lifecycle import status as _status
 from nodectl.lifecycle import stop as _stop
 from nodectl.lifecycle.answers import Exit, Process, Result, Service, Status
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -44,7 +45,7 @@ class Client:
 
     def status(self) -> Status:
         """The node, each of its services, and Ray's health."""
-        return self._daemon.status()
+        return _status.ask(self._daemon.folder)
 
     def processes(self, *, own: bool = False) -> list[Process]:
         """The services' processes, parents first. With `own`, nodectl's too."""

@@ -3,15 +3,14 @@
 import json
 import math
 import os
-import shutil
 import sys
-import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
 
-from nodectl.config import flags, probes, services, table
+from nodectl.config import auto_address, flags, probes, services, table
+from nodectl.config.executable import beside_nodectl, real_rays
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
 from nodectl.core import units
@@ -36,7 +35,8 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
         spec = replace(spec, essential=True, required=True, restart="never")
     words = flags.without(words, "--block")
     default = RaySpec(())
-    if (address := _head_to_join(source, words)) and address != flags.value(words, "--address"):
+    address = _head_to_join(source, words, invocation.env | spec.env)
+    if address and address != flags.value(words, "--address"):
         words = flags.merge(words, [f"--address={address}"])  # Ray needs the port spelt out.
     ray = RaySpec(
         args=words,
@@ -109,14 +109,14 @@ def _args(words: tuple[str, ...]) -> tuple[str, ...]:
     return words
 
 
-def _head_to_join(source: Table, words: Sequence[str]) -> str | None:
+def _head_to_join(source: Table, words: Sequence[str], env: Mapping[str, str]) -> str | None:
     address = flags.value(words, "--address")
     if address is None:
         return None
     if flags.value(words, "--head") is not None:
         source.fault("", "a node is either the head or joins an address, not both")
     try:
-        return _address(address)
+        return _address(auto_address.resolve(env, words) if address == "auto" else address)
     except ValueError as error:
         source.fault("address", str(error))
         return None
@@ -124,7 +124,9 @@ def _head_to_join(source: Table, words: Sequence[str]) -> str | None:
 
 def _address(value: object) -> str:
     text = table.string(value).strip()
-    if "://" in text or text in ("", "auto"):
+    if text == "auto":
+        return text
+    if "://" in text or not text:
         raise ValueError(f'"{text}" is not the address of a head (write "HOST:{_GCS_PORT}")')
     host, port = units.address(text if ":" in text else f"{text}:{_GCS_PORT}", default_host="")
     if not host:
@@ -148,6 +150,5 @@ def _resources(value: object, scope: Scope) -> dict[str, float]:
 
 def _find_ray(spec: ServiceSpec, invocation: Invocation) -> tuple[str, ...]:
     path = spec.env.get("PATH", invocation.env.get("PATH", os.defpath))
-    beside = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
-    found = shutil.which("ray", path=":".join([*beside, path]))
-    return (os.path.abspath(found),) if found else ()
+    found = invocation.ray or next(real_rays([*beside_nodectl(), *path.split(":")]), None)
+    return (found,) if found else ()

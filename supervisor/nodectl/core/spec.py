@@ -125,3 +125,6 @@ class Invocation(Struct, frozen=True):
     command: tuple[str, ...] = ()
     http: str | None = None
     grpc: str | None = None
+    log_format: str | None = None
+    ray: str | None = None
+    """The `ray` command that the shim stood in for."""

@@ -70,7 +70,16 @@ class Folder:
         """Return the launcher and then its daemon, to signal them when they do not answer."""
         boot, _, signed = procfs.read_file(self.lock).decode(errors="replace").partition(" ")
         found = re.findall(r"([0-9]+):([0-9]+)", signed) if procfs.is_this_boot(boot) else []
-        return [(int(pid), int(started)) for pid, started in found]
+        return [(int(pid), int(started)) for pid, started in found if self.may_be_ours(int(pid))]
+
+    def may_be_ours(self, pid: int) -> bool:
+        """Return False for a process of anyone but the folder's owner.
+
+        That user writes the lock, and must not get root to signal another's process.
+        """
+        with contextlib.suppress(OSError):
+            return os.stat(self.path).st_uid in (os.geteuid(), os.stat(f"/proc/{pid}").st_uid)
+        return True
 
     def is_foreground(self) -> bool:
         """Return whether the launcher is a `nodectl run`, as under systemd or in a container."""

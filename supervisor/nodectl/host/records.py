@@ -32,6 +32,8 @@ def read(path: str) -> dict[str, Any] | None:
             record = json.loads(file.read())
     except FileNotFoundError:
         return None
+    except PermissionError as error:
+        raise UnreadableError(f"cannot be read ({error.strerror})") from None
     except (OSError, ValueError, RecursionError) as error:
         raise UnreadableError(f"is torn or corrupt ({error})") from None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import signal
 import socket
 import time
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from nodectl.host import folder as sockets
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
+from nodectl.lifecycle import owners
 from nodectl.lifecycle.answers import Cluster, Message, Process, Result, Status
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.transport import InterruptedExchangeError, exchange
@@ -151,7 +151,7 @@ class Connection:
         if result is None:
             raise InterruptedExchangeError
         del result["type"]
-        if result.pop("ended", False) and launcher:
+        if result.pop("ended", False) and launcher and self.folder.may_be_ours(launcher[0]):
             _await_exit(launcher)
         return cast(Result, result)
 
@@ -173,10 +173,7 @@ class Connection:
                     raise InterruptedExchangeError
                 time.sleep(0.01)
         except PermissionError:
-            raise NodectlError(
-                f"{folder.path} is another user's, and only its owner and root may control it"
-                " (use sudo, or --name for a node of your own)"
-            ) from None
+            raise owners.refusal(folder) from None
         except (BlockingIOError, TimeoutError):  # The socket's queue is full.
             time.sleep(0.1)
             raise InterruptedExchangeError from None
@@ -188,10 +185,7 @@ class Connection:
 
 def caller() -> str:
     """The user to name in the history as the one who asked."""
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = f"uid {os.getuid()}"
+    user = owners.user_name(os.getuid())
     sudoer = os.environ.get("SUDO_USER")
     return f"{sudoer} as {user}" if sudoer else user
 

@@ -6,6 +6,13 @@ from nodectl.core import text
 from nodectl.lifecycle.answers import NamedProcess, Status
 
 
+def state(status: Status) -> str:
+    """The state of a running node, in a word or two."""
+    if status["stopping"]:
+        return "stopping"
+    return "not ready" if not status["ready"] else "degraded" if status["degraded"] else "ready"
+
+
 def endpoints(status: Status) -> str:
     """Where the node serves its health."""
     http, grpc = status["endpoints"]["http"], status["endpoints"]["grpc"]

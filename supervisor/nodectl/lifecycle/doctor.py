@@ -17,7 +17,7 @@ from nodectl.core import text, units
 from nodectl.core.ray import roles
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
 from nodectl.host import cgroups, procfs
-from nodectl.lifecycle import describe
+from nodectl.lifecycle import describe, locate
 from nodectl.lifecycle.answers import Status
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
@@ -142,27 +142,28 @@ class Doctor:
     def _other_ray(self) -> Finding:
         table = procfs.scan()
         children = procfs.by_parent(table)
-        ours = {p.pid for p in self._own_processes(children)}
+        node_of = {
+            process.pid: folder
+            for keeper in table
+            if keeper.name == "nodectl-keeper" and (folder := locate.folder_of(keeper))
+            for process in procfs.below(keeper.pid, children)
+        }
+        rays = [p for p in table if p.alive and roles.looks_like_ray(procfs.argv(p))]
         found = [
-            describe.process(
-                {"pid": process.pid, "command": text.command_line(procfs.argv(process))}
-            )
-            for process in table
-            if process.alive
-            and process.pid not in ours
-            and roles.looks_like_ray(procfs.argv(process))
+            describe.process({"pid": p.pid, "command": text.command_line(procfs.argv(p))})
+            for p in rays
+            if p.pid not in node_of
         ]
         if not found:
-            return Finding("other ray", "ok", "no Ray process that is not this node's")
+            folders = [node_of[p.pid] for p in rays]
+            siblings = sorted({f.name for f in folders if f.path != self._folder.path})
+            told = text.printable(f"only that of other nodes: {text.listing(siblings)}")
+            return Finding(
+                "other ray", "ok", told if siblings else "no Ray process that is not this node's"
+            )
         more = [f"and {len(found) - 10} more"] if len(found) > 10 else []
         fix = "nodectl leaves them alone; if they are leftovers, end them by PID"
         return Finding("other ray", "warning", "\n".join(found[:10] + more), fix)
-
-    def _own_processes(self, children: dict[int, list[procfs.Process]]) -> list[procfs.Process]:
-        if not self._status:
-            return []
-        keepers = [p["pid"] for p in self._daemon.processes(own=True) if p["role"] == "keeper"]
-        return [process for keeper in keepers for process in procfs.below(keeper, children)]
 
 
 def _version(ray: ServiceSpec, settings: Settings) -> Finding:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import pwd
 import re
 import shutil
+import socket
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +14,11 @@ from msgspec.structs import replace
 
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import Notify, launch, locate, unitfile
+from nodectl.lifecycle import Notify, launch, locate, owners, unitfile
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.systemd import Unit
 from nodectl.lifecycle.target import Target, load_config
+from nodectl.store.public import SYSTEM_STATE
 
 
 class UnitPlan(NamedTuple):
@@ -25,24 +28,37 @@ class UnitPlan(NamedTuple):
     content: str
     folder: Folder
     config: str
+    account: pwd.struct_passwd | None
+    """The user of `--run-as`."""
 
 
-def plan(target: Target, *, user: bool) -> UnitPlan:
+def plan(target: Target, *, user: bool, run_as: str | None = None) -> UnitPlan:
     """The unit that runs this node from this installation. With `user`, for the user's systemd."""
-    name = target.folder.name
+    if user and run_as is not None:
+        raise NodectlError("--run-as is for the machine's units, so it cannot go with --user", 2)
+    name, account = target.folder.name, None if run_as is None else _account(run_as)
     state = target.state_dir_option or os.environ.get("NODECTL_STATE_DIR")
     # The unit must use the folder where this user's commands look. Root's look in the system's.
     per_host = not state and user and os.geteuid() != 0
-    folder = locate.locate(
-        name, state or (locate.user_state() if per_host else locate.SYSTEM_STATE)
-    )
+    folder = locate.locate(name, state or (locate.user_state() if per_host else SYSTEM_STATE))
+    per_host = per_host and folder.path.endswith(f"/{socket.gethostname()}/{name}")
     config = _config_for(target, user)
     for path in (sys.executable, config, folder.path):
         if re.search(r"[\udc80-\udcff]", path):  # The unit would run, but `systemctl` would fail.
             raise NodectlError(f"{path} is not UTF-8, which systemd needs (rename it)", 2)
     unit = "nodectl.service" if name == "default" else f"nodectl@{_escaped(name)}.service"
-    text = unitfile.for_installation(sys.executable, config, folder, user=user, per_host=per_host)
-    return UnitPlan(Unit(unit, user, os.geteuid()), text, folder, config)
+    owner = None if user else account.pw_name if account else "root"
+    text = unitfile.for_installation(
+        sys.executable, config, folder, run_as=owner, per_host=per_host
+    )
+    return UnitPlan(Unit(unit, user, os.geteuid()), text, folder, config, account)
+
+
+def _account(user: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+    except (KeyError, ValueError, OverflowError):
+        raise NodectlError(f"there is no user {user!r} (add one with useradd)", 2) from None
 
 
 def install(
@@ -54,7 +70,7 @@ def install(
     on_written: Callable[[str], None],
 ) -> bool:
     """Write the unit, and a config if there is none. Return whether the node is running now."""
-    unit, content, folder, config = planned
+    unit, content, folder, config, account = planned
     units = f"{_config_home()}/systemd/user" if unit.user else "/etc/systemd/system"
     path = f"{units}/{unit.name}"
     if not shutil.which("systemctl"):
@@ -68,15 +84,53 @@ def install(
         on_written(config)
     else:
         load_config(replace(target.invocation(), config=config))
+    if account:
+        _check_rights(account, config)
+    _make_folder(folder, account)
     with contextlib.ExitStack() as descriptors:
-        running = launch.take_lock(folder, descriptors) is None
+        with _acting_as(account):
+            running = launch.take_lock(folder, descriptors) is None
         _write(path, content)
         on_written(path)
-        unit.record(folder)
+        with _acting_as(account):
+            unit.record(folder)
     code, said = unit.systemctl("daemon-reload")
     if code:
         notify(f"systemd has not read it yet: {said}")
     return running
+
+
+def _acting_as(account: pwd.struct_passwd | None) -> contextlib.AbstractContextManager[None]:
+    return owners.acting_as(account) if account else contextlib.nullcontext()
+
+
+def _check_rights(account: pwd.struct_passwd, config: str) -> None:
+    """Raise if the unit would fail because its user cannot read this installation or the config."""
+    with owners.acting_as(account):
+        for path in (sys.executable, __file__, config):
+            if not os.access(path, os.R_OK, effective_ids=True):
+                raise NodectlError(
+                    f"{account.pw_name} cannot read {path}"
+                    " (change its mode or that of a folder above it, or move it)",
+                    2,
+                )
+
+
+def _make_folder(folder: Folder, account: pwd.struct_passwd | None) -> None:
+    """Make sure that the state folder, if there is one, belongs to the node's user."""
+    uid = account.pw_uid if account else os.geteuid()
+    if (owner := owners.uid_of(folder)) not in (None, uid):
+        # It is not handed over: it holds one user's secrets, and commands that the other would run.
+        raise NodectlError(
+            f"{folder.path} is {owners.user_name(owner or 0)}'s, and the node is to run as"
+            f" {owners.user_name(uid)} (stop the node, and move that folder away)"
+        )
+    if account and owner is None:
+        if not os.path.isdir(parent := os.path.dirname(folder.path)):
+            os.makedirs(parent)
+            os.chmod(parent, 0o755)  # Whatever root's umask is.
+        os.mkdir(folder.path, 0o700)
+        os.chown(folder.path, uid, account.pw_gid, follow_symlinks=False)
 
 
 def _config_for(target: Target, user: bool) -> str:

@@ -23,7 +23,7 @@ from nodectl.host import folder as sockets
 from nodectl.host import linux, procfs, records
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
-from nodectl.lifecycle import Notify, names, spawn
+from nodectl.lifecycle import Notify, names, owners, spawn
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, caller
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -47,12 +47,15 @@ def take_lock(folder: Folder, descriptors: contextlib.ExitStack) -> int | None:
     """Create the folder and take its lock until `descriptors` closes. None if a node has it."""
     try:
         os.makedirs(folder.path, 0o700, exist_ok=True)
+        # The stored state holds commands, which another user must not get to run as this one.
+        if (uid := os.stat(folder.path).st_uid) != os.geteuid():
+            if folder.is_locked():
+                return None
+            owner = owners.user_name(uid)
+            raise NodectlError(f"{folder.path} is another user's: run this as {owner}")
         if (fd := folder.try_lock()) is None:
             return None
         descriptors.callback(os.close, fd)
-        # The stored state holds commands, which another user must not get to run as this one.
-        if os.stat(folder.path).st_uid != os.geteuid():
-            raise NodectlError(f"{folder.path} is another user's: run this as that user")
         os.chmod(folder.path, 0o700)
         os.makedirs(folder.runs, 0o700, exist_ok=True)
     except OSError as error:

@@ -1,26 +1,63 @@
-"""Finds the state folder of a node by its name."""
+"""Finds the state folder of a node by its name, and all the nodes of this user."""
 
+import contextlib
 import os
 import socket
+import stat
 
 from nodectl.core import units
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
+from nodectl.lifecycle import owners
 from nodectl.lifecycle.errors import NodectlError
+from nodectl.store.public import SYSTEM_STATE
 
-SYSTEM_STATE = "/var/lib/nodectl"
+StateDir = str | os.PathLike[str] | None
 
 
 def user_state() -> str:
     """The folder in which this user's nodes keep their state by default."""
-    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return f"{base}/nodectl/{socket.gethostname()}"  # A home may be shared by many machines.
+    if os.geteuid() == 0:
+        usual = SYSTEM_STATE
+    else:
+        base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        usual = f"{base}/nodectl/{socket.gethostname()}"  # A home may be shared by many machines.
+    return usual if _exists_or_can_be_made(usual) else _temporary_state()
 
 
-def locate(name: str | None, state_dir: str | os.PathLike[str] | None) -> Folder:
+def _exists_or_can_be_made(path: str) -> bool:
+    if not os.path.isabs(path):  # With no HOME and no passwd entry, "~" stays as it is.
+        return False
+    nearest = path
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    return nearest == path or os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _temporary_state() -> str:
+    """The state folder where there is no home, or it is read-only, as in many containers."""
+    path = os.path.abspath(f"{os.environ.get('TMPDIR') or '/tmp'}/nodectl-{os.geteuid()}")
+    with contextlib.suppress(OSError):  # If it cannot be made, `start` says why.
+        os.mkdir(path, 0o700)
+    with contextlib.suppress(OSError):
+        found = os.lstat(path)
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise NodectlError(
+                f"there is no home to keep state in, and {path} is not a folder of yours"
+                " (choose another with --state-dir)"
+            )
+    return path
+
+
+def _given(state_dir: StateDir) -> str | None:
+    given = state_dir or os.environ.get("NODECTL_STATE_DIR")
+    return os.path.abspath(os.path.expanduser(given)) if given else None
+
+
+def locate(name: str | None, state_dir: StateDir) -> Folder:
     """The node's folder. An argument that is None comes from the environment or the defaults.
 
-    A user gets the system's node if that one is running and their own is not.
+    Unless their own node runs, a user gets the system's if that one runs, or runs as them.
     """
     if name is None:
         name = os.environ.get("NODECTL_NAME") or "default"
@@ -28,22 +65,53 @@ def locate(name: str | None, state_dir: str | os.PathLike[str] | None) -> Folder
         name = units.name(name)
     except ValueError as error:
         raise NodectlError(str(error), 2) from None
-    if given := state_dir or os.environ.get("NODECTL_STATE_DIR"):
-        return Folder(f"{os.path.abspath(os.path.expanduser(given))}/{name}")
+    if given := _given(state_dir):
+        return Folder(f"{given}/{name}")
     system, own = Folder(f"{SYSTEM_STATE}/{name}"), Folder(f"{user_state()}/{name}")
-    if os.geteuid() == 0:
-        return system
-    if os.path.isdir(system.path) and not _is_running(own) and _is_running(system):
-        return system
-    return own
+    if own.path == system.path or not os.path.isdir(system.path) or is_running(own):
+        return own
+    return system if owners.uid_of(system) == os.geteuid() or is_running(system) else own
 
 
-def _is_running(folder: Folder) -> bool:
+def is_running(folder: Folder) -> bool:
+    """Whether the node has a launcher. This works for another user's node too."""
     try:
         return folder.is_locked()
-    except PermissionError:  # The lock cannot be read, so look for the folder's launcher.
-        return any(
-            procfs.argv(process)[-1] == folder.path
-            for process in procfs.scan()
-            if process.name == "nodectl-launch"
-        )
+    except PermissionError:  # Under `hidepid`, only the public status gives it away.
+        launchers = _launchers(owners.uid_of(folder))
+        return folder.path in launchers or bool(owners.public_status(folder, 1.0))
+
+
+def folder_of(process: procfs.Process) -> Folder | None:
+    """The node of which this process is the launcher or a keeper."""
+    ours = process.name in ("nodectl-launch", "nodectl-keeper")
+    return Folder(path) if ours and (path := procfs.argv(process)[-1]).startswith("/") else None
+
+
+def _launchers(uid: int | None) -> set[str]:
+    """The state folders of this user's running launchers."""
+    found = set()
+    for process in procfs.scan():
+        if process.name == "nodectl-launch" and (folder := folder_of(process)):
+            with contextlib.suppress(OSError):
+                if os.stat(f"/proc/{process.pid}").st_uid == uid:
+                    found.add(folder.path)
+    return found
+
+
+def every(state_dir: StateDir) -> list[Folder]:
+    """The nodes in the given state folder. With none given, this user's and the system's."""
+    given = _given(state_dir)
+    paths = set() if given else _launchers(os.geteuid())
+    for parent in [given] if given else [user_state(), SYSTEM_STATE]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            paths |= {f"{parent}/{name}" for name in os.listdir(parent)}
+    folders = [f for f in map(Folder, paths) if os.path.exists(f.lock) or _is_closed_node(f)]
+    return sorted(folders, key=lambda folder: (folder.name, folder.path))
+
+
+def _is_closed_node(folder: Folder) -> bool:
+    with contextlib.suppress(ValueError):
+        units.name(folder.name)
+        return os.path.isdir(folder.path) and owners.is_foreign(folder)
+    return False

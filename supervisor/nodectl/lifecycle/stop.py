@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import Notify, systemd
+from nodectl.lifecycle import Notify, owners, systemd
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, UnansweredStopError
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -30,6 +30,7 @@ def stop(
     """
     if (grace := options.grace_period) is not None and not 0 <= grace < math.inf:
         raise NodectlError(f"grace_period is {'negative' if grace < 0 else 'not finite'}", 2)
+    owners.require_access(daemon.folder)
     if services:
         return _stop_services(daemon, services, options)
     with systemd.stopping_unit(daemon, notify) as through_systemd:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
 from nodectl.host.trees import MARKER
-from nodectl.lifecycle import Notify, unitfile
+from nodectl.lifecycle import Notify, owners, unitfile
 from nodectl.lifecycle.answers import Message
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -20,6 +20,7 @@ from nodectl.lifecycle.target import Flags, Target
 
 _START_TIMEOUT = 150.0
 _READY_TIMEOUT = 10.0
+_UNIT_NAME = re.compile(r"(?!-)[\w:@.\\-]+\.service")
 _AS_USER = "import os, sys; os.setuid(int(sys.argv[1])); os.execvp(sys.argv[2], sys.argv[2:])"
 
 
@@ -99,11 +100,17 @@ def owner(folder: Folder, notify: Notify) -> Unit | None:
         return None
     except (KeyError, OSError):
         return None
+    if not _UNIT_NAME.fullmatch(unit.name):
+        return None
     if unit.name == _own_unit() and MARKER not in os.environ:
         # This is the unit's ExecStop= or the like. systemd waits for it, so asking would deadlock.
         return None
-    shown = unit.show("LoadState", "ExecStart")
+    shown = unit.show("LoadState", "ExecStart", "User")
     if shown["LoadState"] in ("", "not-found"):
+        return None
+    # The node's owner wrote the record, and must not get root to stop a unit of someone else.
+    theirs = (str(unit.uid), owners.user_name(unit.uid))
+    if not unit.user and unit.uid and shown["User"] not in theirs:
         return None
     paths = unitfile.paths_in(shown["ExecStart"])
     return None if paths and not _same(paths.folder, folder.path) else unit
@@ -126,7 +133,8 @@ def starting_unit(
     notify(f"starting {unit.name}")
     code, said = unit.systemctl("start", "--no-block", unit.name)
     if code:
-        raise NodectlError(f"`{unit.hint('start')}` failed: {said}")
+        remedy = " (use sudo)" if os.geteuid() and not unit.user else ""
+        raise NodectlError(f"`{unit.hint('start')}` failed: {said}{remedy}")
     status = _await_answer(unit, daemon)
     try:
         # Status 1 means that a service failed to start, which the node's history explains better.
@@ -209,7 +217,7 @@ def stopping_unit(daemon: Connection, notify: Notify) -> Iterator[Connection]:
 
     try:
         yield Connection(daemon.folder, tell_systemd)
-    except NotRunningError:
+    except NodectlError:
         _stop_unit(unit, notify)  # The unit may be waiting to restart the node.
         raise
     _stop_unit(unit, notify)
@@ -217,5 +225,15 @@ def stopping_unit(daemon: Connection, notify: Notify) -> Iterator[Connection]:
 
 def _stop_unit(unit: Unit, notify: Notify) -> None:
     code, said = unit.systemctl("stop", unit.name)
-    if code and unit.show("LoadState")["LoadState"] != "not-found":  # A transient unit is gone.
+    # A transient unit is gone by now. One that its user may not stop has ended with its node.
+    if code and not _comes_to_rest(unit):
         notify(f"`{unit.hint('stop')}` failed, so systemd may start the node again: {said}")
+
+
+def _comes_to_rest(unit: Unit) -> bool:
+    deadline = time.monotonic() + _READY_TIMEOUT
+    while (state := unit.show("ActiveState")["ActiveState"]) in ("active", "deactivating"):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
+    return state in ("inactive", "failed")

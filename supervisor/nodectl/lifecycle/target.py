@@ -21,6 +21,7 @@ class Flags(NamedTuple):
     command: tuple[str, ...] = ()
     http: str | None = None
     grpc: str | None = None
+    log_format: str | None = None
 
 
 class Target(NamedTuple):
@@ -29,6 +30,10 @@ class Target(NamedTuple):
     folder: Folder
     config_option: str | None = None
     state_dir_option: str | None = None
+    ray: str | None = None
+    """The `ray` command to use if the config names none."""
+    finds_config: bool = True
+    """Whether a config other than that of `--config` is looked for."""
 
     def named_config(self) -> str | None:
         """The config that the option or the environment names, as opposed to one searched for."""
@@ -36,6 +41,8 @@ class Target(NamedTuple):
 
     def config(self) -> str | None:
         """The full path of the config that a new node would read, if there is one."""
+        if not (self.finds_config or self.config_option):
+            return None
         return config_path(self.named_config(), os.environ)
 
     def invocation(self, flags: Flags = Flags()) -> "Invocation":  # noqa: B008 (it is immutable)
@@ -44,10 +51,11 @@ class Target(NamedTuple):
 
         env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
         try:
-            return Invocation(self.folder.name, self.config(), os.getcwd(), env, **flags._asdict())
+            name, config, cwd = self.folder.name, self.config(), os.getcwd()
         except FileNotFoundError:
             message = "the current folder no longer exists (cd to one that does)"
             raise NodectlError(message, 2) from None
+        return Invocation(name, config, cwd, env, ray=self.ray, **flags._asdict())
 
 
 @contextlib.contextmanager

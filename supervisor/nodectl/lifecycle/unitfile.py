@@ -14,6 +14,7 @@ Description=nodectl node {name}
 
 [Service]
 Type=notify
+SyslogIdentifier=nodectl
 ExecStart={command} run {options}
 ExecReload={command} reload {options}
 {environment}
@@ -52,9 +53,12 @@ head = true
 """
 
 
-def _render(command: str, name: str, config: str, state: str, path: str, user: bool) -> str:
+def _render(command: str, name: str, config: str, state: str, path: str, run_as: str | None) -> str:
+    """`run_as` is None for a unit of a user's systemd."""
+    user = run_as is None
     # Without User=, a system unit has no HOME, where Ray keeps its token.
-    environment = ([] if user else ["User=root"]) + ([f"Environment={path}"] if path else [])
+    environment = [] if run_as is None else [f"User={run_as.replace('%', '%%')}"]
+    environment += [f"Environment={path}"] if path else []
     return _UNIT.format(
         name=name,
         command=command,
@@ -74,7 +78,7 @@ def _quoted(word: str, *, expands: bool = True) -> str:
     return '"' + re.sub(_CONTROL, lambda found: f"\\x{ord(found[0]):02x}", word) + '"'
 
 
-def _program(python: str) -> list[str]:
+def program(python: str) -> list[str]:
     """The words with which a unit runs the nodectl of this interpreter."""
     script = f"{os.path.dirname(python)}/nodectl"
     # The script's #! line may not work if its path has spaces or other special characters.
@@ -92,7 +96,7 @@ def _program(python: str) -> list[str]:
 
 
 def for_installation(
-    python: str, config: str, folder: Folder, *, user: bool, per_host: bool = False
+    python: str, config: str, folder: Folder, *, run_as: str | None, per_host: bool = False
 ) -> str:
     """The unit that runs the node in `folder` with this interpreter and config.
 
@@ -106,8 +110,8 @@ def for_installation(
     else:
         state = _quoted(state)
     path = _quoted(f"PATH={os.path.dirname(python)}:{_SYSTEM_PATH}", expands=False)
-    command = " ".join(map(_quoted, _program(python)))
-    return _render(command, folder.name, _quoted(config), state, path, user)
+    command = " ".join(map(_quoted, program(python)))
+    return _render(command, folder.name, _quoted(config), state, path, run_as)
 
 
 class Paths(NamedTuple):
@@ -137,9 +141,9 @@ def shipped() -> dict[str, str]:
     state = "/var/lib/nodectl"
     return {
         "nodectl.service": _render(
-            "nodectl", "default", "/etc/nodectl/nodectl.toml", state, "", False
+            "nodectl", "default", "/etc/nodectl/nodectl.toml", state, "", "root"
         ),
-        "nodectl@.service": _render("nodectl", "%i", "/etc/nodectl/%i.toml", state, "", False),
+        "nodectl@.service": _render("nodectl", "%i", "/etc/nodectl/%i.toml", state, "", "root"),
         "nodectl.toml": CONFIG,
     }
 

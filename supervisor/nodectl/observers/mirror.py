@@ -1,5 +1,8 @@
 """Copies the services' output to a standard stream of `nodectl run`."""
 
+import datetime
+import json
+
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Observer
 from nodectl.observers.outlet import Outlet
@@ -14,8 +17,9 @@ class Mirror(Observer):
     def __init__(self, engine: Engine) -> None:
         self._storage = engine.storage
         # With a COMMAND, standard output is the command's alone.
-        fd = 2 if engine.state.launch.invocation.command else 1
-        self.outlet = _Copier(fd, engine.folder.logs, engine.state.mirrored)
+        invocation = engine.state.launch.invocation
+        fd, log_format = 2 if invocation.command else 1, invocation.log_format or "prefixed"
+        self.outlet = _Copier(fd, engine.folder.logs, engine.state.mirrored, log_format)
         engine.keepers.report_output = True
 
     def on_output(self, service: str) -> None:
@@ -29,12 +33,13 @@ class Mirror(Observer):
 
 
 class _Copier(Outlet):
-    """Copies services' logs, each line behind its service's name.
+    """Copies services' logs, in whole lines of the chosen format.
 
     It reads the log files, so a slow reader falls behind without loss until rotation overtakes it.
     """
 
-    def __init__(self, fd: int, logs: str, offsets: dict[str, int]) -> None:
+    def __init__(self, fd: int, logs: str, offsets: dict[str, int], log_format: str) -> None:
+        self._format = log_format
         self._logs = logs
         self._offsets = offsets
         self._lines: dict[str, Lines] = {}
@@ -64,8 +69,8 @@ class _Copier(Outlet):
                 del self._behind[name]
                 self._copy_block(name)
         if self._finishing or not woken:
-            for lines in self._lines.values():
-                self._write(lines.flush())
+            for name, lines in self._lines.items():
+                self._write_lines(name, lines.flush())
         held = any(lines.held for lines in self._lines.values())
         self._patience = Lines.PATIENCE if held else None
 
@@ -76,5 +81,17 @@ class _Copier(Outlet):
             return
         self._offsets[name], self._behind[name] = start + len(data), None
         self._dropped[name] = self._dropped.get(name, 0) + start - offset
-        if self._write(self._lines.setdefault(name, Lines()).feed(data, f"{name} | ".encode())):
+        prefix = f"{name} | ".encode() if self._format == "prefixed" else b""
+        if self._write_lines(name, self._lines.setdefault(name, Lines()).feed(data, prefix)):
             self._dropped[name] += len(data)
+
+    def _write_lines(self, name: str, lines: bytes) -> int:
+        return self._write(_as_json(name, lines) if self._format == "json" else lines)
+
+
+def _as_json(service: str, lines: bytes) -> bytes:
+    """Return an object for each line, with the keys that the log of events has."""
+    now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    shared = {"kind": "output", "service": service, "timestamp": now}
+    texts = lines.decode(errors="replace").split("\n")[:-1]
+    return "".join(f"{json.dumps({**shared, 'event': line})}\n" for line in texts).encode()
