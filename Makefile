@@ -6,7 +6,7 @@ OLD_RAYS := 2.9.3 2.40.0
 STEPS ?= 2000
 SEED ?= 1
 
-.PHONY: help install run stop test test-ray test-plain quick test-old-rays chaos lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-old-rays test-deployment chaos lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -55,6 +55,12 @@ test-old-rays: $(VENV)/installed-test $(OLD_RAYS:%=.venv-ray-%/installed) ## Tes
 	  TEST_RAY_BIN=$(CURDIR)/.venv-ray-$$release/bin $(BIN)/python -m pytest -m release $(ARGS) || exit; \
 	done
 
+.container-root/.built: tests/tools/make-root
+	tests/tools/make-root $(@D)
+
+test-deployment: $(VENV)/installed-test .container-root/.built ## Test under runc, a booted systemd and `ray up` (as root)
+	$(BIN)/python -m pytest --quiet tests/deployment $(ARGS)
+
 chaos: $(VENV)/installed-test ## Random starts, stops and kills: make chaos STEPS=2000 SEED=1
 	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
 
@@ -76,4 +82,4 @@ generated: $(VENV)/installed-test ## Write the systemd units and the state diagr
 	$(BIN)/python tests/diagram.py
 
 clean: ## Remove what the other targets made
-	rm -rf .venv .venv-ray-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .container-root .venv .venv-ray-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
