@@ -141,7 +141,7 @@ class Control:
 
     async def restart(self, request: Request) -> Response:
         body = await _read(request, _Restart)
-        names = self._resolve(body.services)
+        names = self._resolve(body.services, with_parts=True)
         if body.rolling and not body.wait:
             raise HTTPException(400, "a rolling restart has to wait for each replica")
         work = self._operations.restart(names, body.request, body.rolling, body.patience)
@@ -157,9 +157,9 @@ class Control:
             raise HTTPException(400, '"python" must be the full path of an interpreter')
         return self._stream(self._operations.upgrade(body.python, body.by), [])
 
-    def _resolve(self, words: list[str]) -> list[str]:
+    def _resolve(self, words: list[str], with_parts: bool = False) -> list[str]:
         try:
-            return self._operations.resolve(words)
+            return self._operations.resolve(words, with_parts)
         except UnknownServiceError as error:
             raise HTTPException(404, str(error)) from None
 

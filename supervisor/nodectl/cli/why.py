@@ -8,6 +8,7 @@ from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options, services_argument
 from nodectl.core import text
 from nodectl.lifecycle import describe, past
+from nodectl.lifecycle.answers import StuckProcess
 from nodectl.lifecycle.why import Explanation, PastEnding, explain
 
 
@@ -26,7 +27,11 @@ def why(services: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         render.say_json([_as_json(answer) for answer in answers])
         return
-    told = [answer for answer in answers if services or answer.last or _trouble(answer)]
+    told = [
+        answer
+        for answer in answers
+        if services or answer.failed_at or answer.last or _trouble(answer)
+    ]
     told.sort(key=lambda answer: (bool(_trouble(answer)), answer.failed_at), reverse=True)
     render.say("\n\n".join("\n".join(_in_words(a)) for a in told) or "no service has exited")
 
@@ -46,6 +51,8 @@ def _as_json(answer: Explanation) -> dict[str, object]:
     }
     if answer.last:
         shown |= {**answer.last, "before": answer.before}
+    if answer.components:
+        shown["components"] = answer.components
     if answer.now:
         shown["state"] = answer.now["state"]
         if not answer.now["ready"]:
@@ -55,9 +62,13 @@ def _as_json(answer: Explanation) -> dict[str, object]:
 
 def _in_words(answer: Explanation) -> list[str]:
     name, last = answer.service, answer.last
-    lines = _ending_in_words(f"{name}: ", last) if last else [f"{name}: has not exited"]
+    lines = _ending_in_words(f"{name}: ", last) if last else []
     if answer.before:
         lines += _ending_in_words("before that: ", answer.before)
+    for end in answer.components:
+        lines += [f"{name}.{end['component']}: {end['exit']['cause']}", _when(end["time"])]
+        lines += [*_evidence(end["evidence"]), *render.quoted(end["output"])]
+    lines = lines or [f"{name}: has not exited"]
     if answer.now:
         lines.append(f"  now: {_trouble(answer) or 'running, and ready'}")
     elif answer.trouble:
@@ -66,15 +77,23 @@ def _in_words(answer: Explanation) -> list[str]:
 
 
 def _ending_in_words(subject: str, end: PastEnding) -> list[str]:
-    ago = text.duration(round(time.time() - end["time"]))
-    lines = [f"{subject}{end['exit']['cause']}", f"  at {render.clock(end['time'])}, {ago} ago"]
+    lines = [f"{subject}{end['exit']['cause']}", _when(end["time"])]
     if end["terminated"] or end["killed_count"] or "draining" in end["steps"]:
         lines.append(f"  {render.ladder(end)}")
     lines += [f"  it was never ready: {end['never_ready']}"] if end["never_ready"] else []
     lines += [f"  SURVIVED {render.stuck(process)}" for process in end["survivors"]]
     lines += [f"  NOT PROVED: {end['unproved']}"] if end["unproved"] else []
-    for process in (end["evidence"] or [])[:10]:
+    return [*lines, *_evidence(end["evidence"] or []), *render.quoted(end["output"])]
+
+
+def _when(moment: float) -> str:
+    return f"  at {render.clock(moment)}, {text.duration(round(time.time() - moment))} ago"
+
+
+def _evidence(processes: list[StuckProcess]) -> list[str]:
+    lines = []
+    for process in processes[:10]:
         states = [f"{t['state']} {t['wchan'] or ''}".strip() for t in process["threads"]]
         summary = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
         lines.append(f"  before the kill: {describe.process(process)}; threads: {summary}")
-    return [*lines, *render.quoted(end["output"])]
+    return lines

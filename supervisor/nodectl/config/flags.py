@@ -1,6 +1,6 @@
 """Splits and merges the arguments of `ray start`, without knowing what each flag means."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 Flag = tuple[str, ...]
 """A flag with its values, as they were typed."""
@@ -37,3 +37,9 @@ def without(words: Sequence[str], *names: str) -> tuple[str, ...]:
 def merge(base: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
     """The words of both. A flag in `overrides` replaces the one of its name in `base`."""
     return *without(base, *map(name, split(overrides))), *overrides
+
+
+def temp_dir(words: Sequence[str], env: Mapping[str, str]) -> str:
+    """Return the folder in which a head makes its session folder."""
+    base = env.get("RAY_TMPDIR") or env.get("TMPDIR") or "/tmp"
+    return value(words, "--temp-dir") or f"{base.rstrip('/')}/ray"

@@ -156,19 +156,20 @@ def _check_together(
         if spec.name not in (spec.group, f"{spec.group}.0"):
             continue
         for earlier in spec.after:
+            key = "restart_with" if earlier in spec.restart_with else "after"
             if earlier not in after:
-                source.fault(
-                    "after", f'no service is named "{earlier}"{source.hint(earlier, after)}'
-                )
+                source.fault(key, f'no service is named "{earlier}"{source.hint(earlier, after)}')
             elif earlier in last:
-                source.fault("after", f'"{earlier}" is an essential oneshot, so it ends the node')
+                source.fault(key, f'"{earlier}" is an essential oneshot, so it ends the node')
         # A missing program or folder is a fault only for a required service with no `after`: an
         # earlier service could still create it. Of hooks, such as "ready.exec", `check` only warns.
         certain = spec.command and spec.required and not spec.after
         if certain and (fault := services.missing(spec, invocation.env)) and "." not in fault[0]:
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
     if cycle := order.cycle(after):
-        root.fault("services", f'"after" forms a cycle: {" after ".join(cycle)}')
+        with_others = any(spec.restart_with for spec, _ in found if spec.group in cycle)
+        keys = '"after" or "restart_with"' if with_others else '"after"'
+        root.fault("services", f"{keys} forms a cycle: {' after '.join(cycle)}")
     if not (root.data.get("services") or found or invocation.command):
         root.fault("", "has nothing to run (add [ray] or [services.NAME])")
 

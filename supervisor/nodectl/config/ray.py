@@ -18,6 +18,8 @@ from nodectl.core.spec import Interrupt, Invocation, LogCap, RaySpec, ServiceSpe
 
 NAME = "ray"
 _GCS_PORT = 6379
+_SOCKET_PATH = 107
+_SHORTEST_SOCKET = "/session_2030-01-31_14-00-00_000000_1/sockets/plasma_store"
 _NOT_INSTALLED = (
     "Ray is not installed: there is no `ray` beside nodectl or on PATH."
     f" Get it with `{sys.executable} -m pip install 'ray[default]'`,"
@@ -48,6 +50,7 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     declined = source.get("head", scope.expanded(table.boolean)) is False
     if ray.private and declined and "address" not in source.data:
         source.fault("head", 'is false, so an "address" to join is needed')
+    _check_host(source, spec, ray, invocation)
     executable = source.get("executable", scope.command) or _find_ray(spec, invocation)
     if not executable and "executable" not in source.data:
         source.fault("", _NOT_INSTALLED)
@@ -79,6 +82,25 @@ def _classes(value: object, scope: Scope) -> tuple[str, ...]:
         if not name or "." in name:
             raise ValueError(f'"{name}" is not the name of a class (write it without its module)')
     return names
+
+
+def _check_host(source: Table, spec: ServiceSpec, ray: RaySpec, invocation: Invocation) -> None:
+    """Refuse what Ray would accept, and then fail at or silently undo."""
+    temp = flags.temp_dir(ray.args, invocation.env | spec.env)
+    excess = len(os.fsencode(temp + _SHORTEST_SOCKET)) - _SOCKET_PATH
+    named = flags.value(ray.args, "--plasma-store-socket-name")
+    if excess > 0 and not (ray.address or named):
+        source.fault(
+            "",
+            f"the temp folder {temp} is {excess} bytes too long for Ray's sockets"
+            " (choose a shorter --temp-dir or RAY_TMPDIR)",
+        )
+    if spec.cgroup_limits and flags.value(ray.args, "--enable-resource-isolation") is not None:
+        source.fault(
+            "limits",
+            "would not hold, since --enable-resource-isolation moves Ray into cgroups of its own"
+            " (use one or the other)",
+        )
 
 
 _ROLES = ("--head", "--address")

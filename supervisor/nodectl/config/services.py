@@ -61,6 +61,7 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
     essential = source.get("essential", scope.expanded(table.boolean), False)
     rlimits, cgroup_limits = limits.read_limits(source.table("limits"), scope)
     policy = scope.expanded(table.choice(get_args(RestartPolicy)))
+    restart_with = tuple(dict.fromkeys(source.get("restart_with", table.strings, [])))
     spec = ServiceSpec(
         name=name,
         group=group,
@@ -72,7 +73,8 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
         limits=rlimits,
         cgroup_limits=cgroup_limits,
         log=limits.read_log(source.table("log"), scope, log),
-        after=tuple(dict.fromkeys(source.get("after", table.strings, []))),
+        after=tuple(dict.fromkeys([*source.get("after", table.strings, []), *restart_with])),
+        restart_with=restart_with,
         essential=essential,
         required=source.get("required", scope.expanded(table.boolean), True),
         restart=source.get("restart", policy, "never" if essential else "on-failure"),

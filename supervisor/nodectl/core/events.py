@@ -28,8 +28,16 @@ class LeaderFound(RunEvent, frozen=True):
     pid: int | None
 
 
+class LeaderReplaced(RunEvent, frozen=True):
+    """The run goes on with a new main process. `exit` is how the old one ended."""
+
+    pid: int
+    exit: Exit
+
+
 class BecameReady(RunEvent, frozen=True):
-    pass
+    epoch: str = ""
+    """Names the state that the service holds, if that can outlive a run. See `Service.epoch`."""
 
 
 class BecameUnready(RunEvent, frozen=True):

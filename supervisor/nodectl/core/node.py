@@ -7,6 +7,7 @@ The rules:
 3. Once a shutdown is asked for, nothing starts, and a second can only hasten it.
 4. The node ends with an essential service, or with a required one that fails its first launch.
 5. It ends with 0 only if the COMMAND of `run`, where there is one, did.
+6. When a service is ready again without its state, those that `restart_with` it run again.
 """
 
 from collections.abc import Iterable, Sequence
@@ -148,9 +149,23 @@ class _Turn:
             del self.services[name]
             self.departed = {**self.departed, name: after.number}
             self.may_unblock = True
+        if before.was_ready and after.epoch != before.epoch and not self.shutdown:
+            self.restart_followers(after.spec)
         for effect in effects:
             if isinstance(effect, e.Report) and not effect.survived:
                 self.judge(after, effect.exit)
+
+    def restart_followers(self, leader: ServiceSpec) -> None:
+        names = [
+            name
+            for name, s in self.services.items()
+            if leader.group in s.spec.restart_with
+            and s.wanted
+            and (s.serving or s.phase in (Phase.DONE, Phase.FAILED))
+        ]
+        if names:
+            self.stop(names, StopRequest("nodectl", f"{leader.name} has lost its state"))
+            self.tell_each(names, e.StartAsked())
 
     def judge(self, service: Service, ended: Exit) -> None:
         """End the node if the end of this run calls for it."""

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nodectl.core.exits import Exit
+
 Report = Literal["made", "too old", "failed"]
 
 
@@ -12,6 +14,34 @@ class Component(Struct, frozen=True, omit_defaults=True):
 
     identity: tuple[int, int]
     logs: tuple[str, ...] = ()
+    pgid: int = 0
+    argv: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    """The variables that it has beyond those of the run."""
+    streams: tuple[str | None, ...] = ()
+    """The files that are its standard output and error, where those are files."""
+    began: float = 0.0
+    generation: int = 0
+    """How often it has been started again."""
+    streak: int = 0
+    """How many generations in a row were too short to reset the backoff."""
+
+
+class Healing(Struct, frozen=True, omit_defaults=True):
+    """A component that is being started again. See `core/ray/healing.py`."""
+
+    exit: Exit
+    """How its last generation ended, or why that must end."""
+    start_at: float
+    streak: int
+    failures: int
+    """How many generations in a row ended before their heal was over."""
+    drain_until: float = 0.0
+    kill_at: float | None = None
+    """When its processes get SIGKILL at the latest, if a grace period was given."""
+    argv: tuple[str, ...] = ()
+    """The command of the next generation, once it has been chosen."""
+    started: bool = False
 
 
 class RayletFlags(Struct, frozen=True):
@@ -30,6 +60,8 @@ class Joined(Struct, frozen=True):
 
     node_id: str
     port: int
+    agent_ports: dict[str, int] = {}
+    """By the name of the agent's check."""
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
@@ -38,6 +70,10 @@ class Check(Struct, frozen=True, omit_defaults=True):
     fault: str | None = None
     failures: int = 0
     silent_since: float = 0.0
+    cpu: int | None = None
+    """The CPU time of the process's main thread at the last failure."""
+    excused: int = 0
+    """How many of the failures do not count, since the process was at work meanwhile."""
 
 
 class Listing(Struct, frozen=True, omit_defaults=True):
@@ -47,8 +83,6 @@ class Listing(Struct, frozen=True, omit_defaults=True):
     """Whether it lists this node as alive."""
     times_unknown: int = 0
     """How many answers in a row did not list this node at all."""
-    others: int = 0
-    """How many other nodes are alive."""
 
 
 class StoreUsage(Struct, frozen=True):
@@ -91,7 +125,10 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     """`ray start` has exited, so `components` is complete."""
     lost: dict[str, str] = {}
     """How each component that is gone exited, by role."""
+    healing: dict[str, Healing] = {}
     session: str | None = None
+    sockets: dict[str, int] = {}
+    """The socket files that are ours, each with the time at which it was made."""
     raylet: RayletFlags | None = None
     joined: Joined | None = None
 
@@ -107,4 +144,4 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     interruption: Interruption = Interruption()
     drain_unanswered: bool = False
     """The raylet is frozen or has lost its GCS, so it will not exit when told to."""
-    warned_of_workers: bool = False
+    counted_workers: bool = False

@@ -74,6 +74,9 @@ class Member(NamedTuple):
     started: int
     ppid: int
     argv: Sequence[str]
+    pgid: int = 0
+    readable: bool = True
+    """False while it is in disk sleep or exiting. `argv` then holds only its name, in brackets."""
 
     @property
     def identity(self) -> tuple[int, int]:

@@ -72,6 +72,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """A start was asked for while this run was ending, so another follows whatever the policy."""
 
     last_exit: Exit | None = None
+    epoch: str = ""
+    """Changes whenever the service is ready again without its earlier state."""
     restarts: int = 0
     streak: int = 0
     """How many runs in a row were too short to reset the backoff."""
@@ -156,9 +158,11 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
             return _close_run(replace(service, began=now), ended, now)
         case e.LeaderFound(pid=pid) if service.live:
             return replace(service, pid=pid), []
-        case e.BecameReady() if service.serving:
-            service = replace(service, ready=True, was_ready=True, why_not="")
-            return _enter(service, Phase.RUNNING, now), []
+        case e.LeaderReplaced(pid=pid, exit=ended) if service.live:
+            restarts = service.restarts + (ended.kind is not Kind.ASKED)
+            return replace(service, pid=pid, last_exit=ended, restarts=restarts), []
+        case e.BecameReady(epoch=epoch) if service.serving:
+            return _enter(_ready(service, epoch), Phase.RUNNING, now), []
         case e.BecameUnready(why=why) if service.serving:
             return replace(service, ready=False, why_not=why), []
         case e.Ended(exit=ended):
@@ -168,6 +172,11 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
         case e.Emptied() if service.live:
             return _close_run(service, service.exit or Exit(Kind.LOST, "ended unseen"), now)
     return service, []
+
+
+def _ready(service: Service, epoch: str = "") -> Service:
+    epoch = epoch or str(service.number)
+    return replace(service, ready=True, was_ready=True, why_not="", epoch=epoch)
 
 
 def _enter(service: Service, phase: Phase, now: float, timer: float | None = None) -> Service:
@@ -306,7 +315,7 @@ def _decide(service: Service, ended: Exit, again: bool, now: float) -> Service:
     if again:
         return _enter(service, Phase.WAITING, now)
     if spec.type == "oneshot" and ended.kind is Kind.FINISHED:
-        return _enter(replace(service, ready=True, was_ready=True), Phase.DONE, now)
+        return _enter(_ready(service), Phase.DONE, now)
     if not exits.restarts(spec.restart, ended):
         return _enter(service, Phase.FAILED if ended.failed else Phase.DONE, now)
     if spec.backoff.limit is not None and service.streak > spec.backoff.limit:

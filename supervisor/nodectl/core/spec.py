@@ -88,6 +88,8 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     live: Probe | None = None
     ray: RaySpec | None = None
     after: tuple[str, ...] = ()
+    restart_with: tuple[str, ...] = ()
+    """Each of these is in `after` too."""
     essential: bool = False
     required: bool = True
     restart: RestartPolicy = "on-failure"
@@ -103,7 +105,7 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
         return [key for key, value in structs.asdict(self).items() if value != theirs[key]]
 
 
-POLICY = frozenset({"after", "essential", "required", "restart", "backoff", "stop"})
+POLICY = frozenset({"after", "essential", "required", "restart", "restart_with", "backoff", "stop"})
 """The fields that a reload can change without a restart."""
 
 

@@ -1,14 +1,15 @@
 """The real `RunContext`: one run's view of the state, the history and its keeper."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit
 from nodectl.core.order import StopPlan
-from nodectl.core.reports import ProcessEvidence
+from nodectl.core.reports import ExitReport, ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
 from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
@@ -19,6 +20,7 @@ from nodectl.engine.keepers import KeeperHandle, Keepers
 from nodectl.engine.recorder import Recorder
 from nodectl.engine.storage import Storage
 from nodectl.engine.tasks import Changes, Tasks
+from nodectl.host import cgroups, procfs
 from nodectl.host.protocol import Wave
 from nodectl.store import history
 from nodectl.store.logs import TAIL, Log
@@ -88,6 +90,12 @@ class Context:
     def record(self, kind: str, message: str, details: history.Details | None = None) -> None:
         self._shared.recorder.of_run(self.run, kind, message, details)
 
+    def record_part(
+        self, part: str, ended: Exit, output: Sequence[str], evidence: Sequence[ProcessEvidence]
+    ) -> None:
+        details = history.PartEnd(part, ExitReport.of(ended), list(output), list(evidence))
+        self.record("component", ended.cause, details)
+
     def environment(self) -> dict[str, str]:
         spec, launch = self.service.spec, self._shared.keepers.launch
         return launch.invocation.env | self._shared.exports_for(spec) | spec.env
@@ -97,7 +105,16 @@ class Context:
     def members(self) -> list[Member]:
         return [processes.member(process) for process in processes.members(self.keeper)]
 
-    def evidence(self) -> list[ProcessEvidence]:
+    def outside_cgroup(self) -> list[int]:
+        if not (cgroup := self.keeper.began and self.keeper.began["cgroup"]):
+            return []
+        members, inside = processes.members(self.keeper), set(cgroups.pids(cgroup))
+        return [p.pid for p in members if p.pid not in inside and procfs.find(p.identity)]
+
+    async def evidence(self) -> list[ProcessEvidence]:
+        return await asyncio.to_thread(self.evidence_now)
+
+    def evidence_now(self) -> list[ProcessEvidence]:
         keepers = [self.keeper, *(h.keeper for h in self._shared.helpers.running(self.run))]
         found = [process for keeper in keepers for process in processes.members(keeper)]
         return [processes.evidence(process) for process in found[:_MOST_LISTED]]
@@ -122,11 +139,34 @@ class Context:
     def signal(self, plan: StopPlan, waves: list[Wave] | None = None) -> None:
         self.keeper.stop(self.service.spec.stop.signal, plan.term_at, plan.kill_at, waves)
 
+    def send_signal(self, process: Member, signum: int) -> None:
+        procfs.send_signal(process.identity, signum)
+
+    def can_start_beside(self) -> bool:
+        return bool(self.keeper.began and self.keeper.began.get("starts"))
+
+    async def start_beside(
+        self, label: str, generation: int, command: Command, streams: Sequence[str | None]
+    ) -> NoReturn:
+        self._shared.storage.save()  # A new daemon that finds the process must know what it is.
+        while True:
+            self.keeper.connection.send(
+                {
+                    "type": "start",
+                    "label": label,
+                    "generation": generation,
+                    "argv": command.argv,
+                    "env": {**self.environment(), **command.env},
+                    "streams": streams,
+                }
+            )
+            await asyncio.sleep(1.0)
+
     def give_up(self, ended: Exit) -> None:
         self._giving_up = self._giving_up or self._shared.tasks.spawn(self._give_up(ended))
 
     async def _give_up(self, ended: Exit) -> None:
-        found = await asyncio.to_thread(self.evidence)
+        found = await self.evidence()
         current = self._shared.storage.state.node.services.get(self.run.service)
         if current and current.run == self.run and current.serving:
             evidence = history.Evidence(found, self.last_lines())

@@ -6,15 +6,18 @@ it must remember goes into the run's record.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, NoReturn, Protocol
 
 from nodectl.core import events as e
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
-from nodectl.core.order import StopPlan
+from nodectl.core.order import StopPlan, StopRequest
+from nodectl.core.reports import ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
 from nodectl.core.service import Service
-from nodectl.host.protocol import Exited, Reaped, Wave
+from nodectl.host.protocol import Exited, Reaped, Started, Wave
+
+PartState = Literal["up", "restarting", "down"]
 
 
 class RefusedError(Exception):
@@ -48,6 +51,12 @@ class RunContext(Protocol):
     def members(self) -> list[Member]:
         """Return the run's live processes, parents first."""
 
+    def outside_cgroup(self) -> list[int]:
+        """Return the PIDs of the run that have left its cgroup, if it has one."""
+
+    async def evidence(self) -> list[ProcessEvidence]:
+        """Return where the run's processes and their threads are waiting."""
+
     def output(self, most: int) -> str:
         """Return up to `most` of the last bytes that the run wrote."""
 
@@ -68,6 +77,11 @@ class RunContext(Protocol):
     def record(self, kind: str, message: str) -> None:
         """Add an event to the history."""
 
+    def record_part(
+        self, part: str, ended: Exit, output: Sequence[str], evidence: Sequence[ProcessEvidence]
+    ) -> None:
+        """Add to the history that one part has ended, while the run goes on."""
+
     def give_up(self, ended: Exit) -> None:
         """End a run that lives but does not work, after saving the evidence."""
 
@@ -78,6 +92,20 @@ class RunContext(Protocol):
 
     def signal(self, plan: StopPlan, waves: list[Wave] | None = None) -> None:
         """Send the stop signal now, and SIGKILL at the plan's deadline."""
+
+    def send_signal(self, process: Member, signum: int) -> None:
+        """Signal one process of a run that goes on."""
+
+    def can_start_beside(self) -> bool:
+        """Return whether the keeper can start more processes. That of nodectl 0.1 cannot."""
+
+    async def start_beside(
+        self, label: str, generation: int, command: Command, streams: Sequence[str | None]
+    ) -> NoReturn:
+        """Have one more process started in the run and tracked, once for each generation.
+
+        It asks until it is cancelled. The answer goes to `Driver.on_started`.
+        """
 
     def has_helper(self, purpose: str) -> bool:
         """Return whether such a helper was started, by any daemon, and not dismissed."""
@@ -103,6 +131,15 @@ class Driver(Protocol):
 
     async def judge(self, exited: Exited) -> Exit | None:
         """Return how an exit of the leader or a tracked process ends the run, if it does."""
+
+    def on_started(self, entry: Started) -> None:
+        """Take in a process that was asked for with `start_beside`."""
+
+    def parts(self) -> dict[str, PartState]:
+        """Return the parts of the run that have names of their own, such as Ray's dashboard."""
+
+    def restart_part(self, part: str, request: StopRequest) -> str | None:
+        """Begin to restart one of those alone. Return why that cannot be done, if it cannot."""
 
     async def drain(self, plan: StopPlan) -> str | None:
         """Let running work finish. Return why that could not be done, if it could not."""

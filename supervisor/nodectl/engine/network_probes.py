@@ -51,6 +51,11 @@ async def tcp(address: str) -> None:
 
 async def http(url: str) -> None:
     """As in Kubernetes, a status from 200 to 399 passes, and certificates are not checked."""
+    if not 200 <= (status := await http_status(url)) < 400:
+        raise ProbeError(f"HTTP status {status}")
+
+
+async def http_status(url: str) -> int:
     parts = urllib.parse.urlsplit(url)
     tls = None
     if parts.scheme == "https":
@@ -74,8 +79,7 @@ async def http(url: str) -> None:
                 for _ in range(16):
                     if not await reader.read(1 << 16):
                         break
-    if not 200 <= event.status_code < 400:
-        raise ProbeError(f"HTTP status {event.status_code}")
+    return event.status_code
 
 
 async def grpc_health(address: str, service: str) -> None:

@@ -18,6 +18,7 @@ from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.reports import Changes, Result
 from nodectl.core.service import Service
 from nodectl.core.starts import Awaited
+from nodectl.engine import parts
 from nodectl.engine.recorder import request_event
 from nodectl.engine.views import Views
 from nodectl.store import history
@@ -42,11 +43,16 @@ class Operations:
         self._reloading = asyncio.Lock()
         self._rolling = asyncio.Lock()
 
-    def resolve(self, words: Sequence[str]) -> list[str]:
-        """Return the instances that these names stand for."""
-        groups = self.views.health().groups
+    def resolve(self, words: Sequence[str], with_parts: bool = False) -> list[str]:
+        """Return the instances, or the parts of runs, that these names stand for."""
+        groups, known_parts = self.views.health().groups, parts.states(self.engine)
+        groups = groups | {name: [name] for name in known_parts if with_parts}
         for word in words:
             if word not in groups:
+                if word in known_parts:
+                    raise UnknownServiceError(
+                        f"{word} is a part of a service: only `restart` takes it"
+                    )
                 hint = "" if text.suggest(word, groups) else " (if it is new, `nodectl reload`)"
                 raise UnknownServiceError(text.no_such_service(word, groups) + hint)
         return list(dict.fromkeys(name for word in words for name in groups[word]))
@@ -73,6 +79,9 @@ class Operations:
         were_off = [s.spec.name for s in self._services(names) if starts.is_off(s)]
         self._record_request("start", text.listing(names), StopRequest(by))
         awaited = starts.before_start(self.engine.node, names)
+        for name, state in parts.states(self.engine).items():
+            if state == "down" and name.partition(".")[0] in names:
+                parts.begin_restart(self.engine, name, StopRequest(by))
         self._ask(e.StartAsked(tuple(names)))
         result = await self._await_ready(awaited, timeout)
         if result.failures and were_off:
@@ -175,7 +184,12 @@ class Operations:
     async def restart(
         self, names: list[str], request: StopRequest, rolling: bool, timeout: float | None
     ) -> Result:
-        engine, were_wanted = self.engine, starts.wanted(self.engine.node)
+        engine = self.engine
+        if named_parts := [name for name in names if name not in engine.node.services]:
+            result = await parts.restart(engine, named_parts, request, timeout)
+            if result.code or not (names := [name for name in names if name not in named_parts]):
+                return result
+        were_wanted = starts.wanted(engine.node)
         names = names or were_wanted
         if refusal := starts.refuse_restart(engine.node, names):
             return refusal

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from nodectl.core import events as e
 from nodectl.core import exits, probes, text
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import StopPlan
+from nodectl.core.order import StopPlan, StopRequest
 from nodectl.core.run import DRAIN, Member
 from nodectl.core.spec import Probe
 from nodectl.engine import network_probes
-from nodectl.engine.driver import Command, RunContext
+from nodectl.engine.driver import Command, PartState, RunContext
 from nodectl.engine.network_probes import ProbeError
-from nodectl.host.protocol import Exited, Reaped
+from nodectl.host.protocol import Exited, Reaped, Started
 
 
 class PlainDriver:
@@ -114,6 +114,17 @@ class PlainDriver:
         return replace(ended, cause=f"its last process {ended.cause}")
 
     def close(self) -> None:
+        pass
+
+    # A plain service has no parts.
+
+    def parts(self) -> dict[str, PartState]:
+        return {}
+
+    def restart_part(self, part: str, request: StopRequest) -> str | None:
+        return "it has no such part"
+
+    def on_started(self, entry: Started) -> None:
         pass
 
     # Showing

@@ -58,7 +58,9 @@ def members(keeper: KeeperHandle, children: Children | None = None) -> list[Proc
 
 
 def member(process: Process) -> Member:
-    return Member(process.pid, process.started, process.ppid, procfs.argv(process))
+    argv = procfs.argv(process)
+    readable = argv != [f"[{process.name}]"]
+    return Member(process.pid, process.started, process.ppid, argv, process.pgid, readable)
 
 
 def _usage(pid: int) -> tuple[float, float, int]:

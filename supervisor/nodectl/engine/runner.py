@@ -139,7 +139,7 @@ class Runner:
     def _report(self, end: e.Report) -> None:
         """Record how the run ended, and keep the report for whoever waits for it."""
         context, stored, name = self.context, self._shared.storage.state, self.run.service
-        survivors = context.evidence() if end.survived else []
+        survivors = context.evidence_now() if end.survived else []
         output = context.last_lines() if runs.needs_output(context.state, end.exit) else []
         report = runs.report(context.state, end, survivors, context.keeper.proved, output)
         stored.reports[name] = replace(report, at=time.monotonic())
@@ -204,6 +204,8 @@ class Runner:
                 ended = await self.driver.judge(entry)
                 if not ended and entry["label"] == "leader":
                     context.save(replace(context.state, detached=True))
+            case "started":
+                self.driver.on_started(entry)
             case "signalled":
                 self._record_signal(entry)
         if ended:

@@ -22,6 +22,7 @@ class Storage:
         self._path = path
         self._recorder = recorder
         self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
         self._cost = 0.0
         self._after_save: list[Callable[[], None]] = []
         self._closed = False
@@ -32,10 +33,11 @@ class Storage:
 
     def save_within(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
-        if self._timer and self._timer.when() > loop.time() + seconds:
-            self._timer.cancel()
-            self._timer = None
-        self._timer = self._timer or loop.call_later(seconds, self.save)
+        due = loop.time() + seconds
+        if not self._timer or due < self._due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._due = loop.call_later(seconds, self.save), due
 
     def after_save(self, action: Callable[[], None]) -> None:
         """Put off removing something that a daemon would need if it began from the older state."""

@@ -28,10 +28,11 @@ from nodectl.host.protocol import (
     Output,
     Reaped,
     Spawn,
+    Start,
     ToKeeper,
     Watchdog,
 )
-from nodectl.host.spawn import spawn
+from nodectl.host.spawn import spawn, spawn_beside
 from nodectl.host.trees import MARKER, Descendants, Remains
 
 _REAP_BATCH = 256
@@ -52,6 +53,7 @@ class Keeper:
         self._tree = self._choose_tree()
         self._ladder = Ladder(self._tree, self._journal)
         self._watched: dict[int, str] = {}
+        self._generations: dict[str, int] = {}
         self._recent_exits: dict[int, Reaped] = {}
         self._sink: Log | Tail = Log(**request["log"]) if request["log"] else Tail()
         self._pipe: int | None = None
@@ -116,6 +118,7 @@ class Keeper:
             "cgroup": request["cgroup"],
             "marker": request["marker"],
             "remains": request["remains"],
+            "starts": bool(request["log"]) and not request["remains"],
         }
         self._journal(began)
         if request["stop"]:
@@ -203,6 +206,8 @@ class Keeper:
     def _obey(self, message: ToKeeper) -> None:
         if message["type"] == "stop":
             self._ladder.schedule(message)
+        elif message["type"] == "start":
+            self._start_beside(message)
         elif message["type"] == "follow":
             self._followed = self._has_news = True
         elif message["type"] == "watch":
@@ -211,6 +216,21 @@ class Keeper:
                     self._journal({**self._recent_exits.pop(pid), "label": label})
                 else:
                     self._watched[pid] = label
+
+    def _start_beside(self, start: Start) -> None:
+        label, request = start["label"], self._request
+        repeated = start["generation"] <= self._generations.get(label, 0)
+        if repeated or self._ladder.is_scheduled or request["remains"]:
+            return
+        env = {**start["env"], MARKER: request["marker"]}
+        # If the fork fails, nothing is journalled, and the daemon asks again.
+        with contextlib.suppress(OSError), open(self._folder.fifo(self._run), "r+b", 0) as output:
+            request = {**request, "argv": start["argv"], "env": env}
+            process = procfs.identify(spawn_beside(request, output.fileno(), start["streams"]))
+            self._generations[label], self._watched[process[0]] = start["generation"], label
+            self._journal(
+                {"type": "started", "at": time.monotonic(), "label": label, "process": process}
+            )
 
     def _reap(self) -> bool:
         """Reap a bounded batch, so that a storm of exits starves nothing. Return if more wait."""

@@ -31,6 +31,10 @@ class Ladder:
         self.sent: set[tuple[int, int]] = set()
         """Each PID and signal that was sent to it."""
 
+    @property
+    def is_scheduled(self) -> bool:
+        return self._kill_at < math.inf
+
     def schedule(self, deadlines: Deadlines) -> None:
         """Take new deadlines. They only ever come forward."""
         self._signal = deadlines["signal"]

@@ -41,6 +41,17 @@ def read_file(path: str) -> bytes:
         return b""
 
 
+def read_words(path: str) -> list[str]:
+    """Return the exact words of a file such as `cmdline` or `environ`."""
+    return [os.fsdecode(word) for word in read_file(path).split(b"\0")[:-1]]
+
+
+def main_thread(pid: int) -> tuple[str, int] | None:
+    """Return the state of a process's main thread, and its CPU time in clock ticks."""
+    fields = read_file(f"/proc/{pid}/task/{pid}/stat").rpartition(b")")[2].split()
+    return (fields[0].decode(), int(fields[11]) + int(fields[12])) if fields else None
+
+
 def read(pid: int) -> Process | None:
     head, _, tail = read_file(f"/proc/{pid}/stat").rpartition(b")")
     if not head:

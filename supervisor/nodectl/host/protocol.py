@@ -60,6 +60,23 @@ class Watch(TypedDict):
     processes: list[tuple[int, str]]
 
 
+class Start(TypedDict):
+    """Start one more process in the run, and watch it. Answered by `Started`.
+
+    It gets what the leader got, except for these fields. A keeper ignores a repeated message,
+    and one that comes during a stop.
+    """
+
+    type: Literal["start"]
+    label: str
+    generation: int
+    """Higher than in any earlier message with this label."""
+    argv: Sequence[str]
+    env: dict[str, str]
+    streams: Sequence[str | None]
+    """The files to append its standard output and error to. None stands for the run's log."""
+
+
 class Follow(TypedDict):
     """Send `Output` whenever the log has grown."""
 
@@ -72,7 +89,7 @@ class Taken(TypedDict):
     type: Literal["taken"]
 
 
-ToKeeper = Stop | Watch | Follow | Taken
+ToKeeper = Stop | Watch | Start | Follow | Taken
 
 
 # From the daemon to the launcher
@@ -239,6 +256,8 @@ class Began(TypedDict):
     remains: Remains | None
     leader: NotRequired[Identity]
     """Added once the leader is forked."""
+    starts: NotRequired[bool]
+    """Whether this keeper obeys `Start`."""
 
 
 class Launched(TypedDict):
@@ -255,6 +274,15 @@ class Refused(TypedDict):
     type: Literal["refused"]
     at: float
     error: str
+
+
+class Started(TypedDict):
+    """A process was forked for `Start`. If its program cannot be run, it exits with 127."""
+
+    type: Literal["started"]
+    at: float
+    label: str
+    process: Identity
 
 
 class Notified(TypedDict):
@@ -308,7 +336,7 @@ class Ended(TypedDict):
     output: str
 
 
-Entry = Began | Launched | Refused | Notified | Exited | Signalled | Killing | Ended
+Entry = Began | Launched | Refused | Started | Notified | Exited | Signalled | Killing | Ended
 
 
 # From a keeper to the daemon, outside the journal. These have no "at".

@@ -24,13 +24,32 @@ def spawn(request: Spawn, output: int | None) -> tuple[int, int]:
     pid = os.fork()
     if pid == 0:
         try:
-            _become(request, output, write_end)
+            _enter(request, output, write_end)
+            _execute(request["argv"], request["env"])
         except Exception as error:
             os.write(write_end, str(error).encode(errors="replace"))
         finally:
             os._exit(127)
     os.close(write_end)
     return pid, read_end
+
+
+def spawn_beside(request: Spawn, output: int, streams: Sequence[str | None]) -> int:
+    """Fork one more process for a run, and return its PID. It reports a failure in its output."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            _enter(request, output)
+            for fd, path in enumerate(streams, start=1):
+                with contextlib.suppress(OSError):
+                    if path:
+                        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), fd)
+            _execute(request["argv"], request["env"])
+        except Exception as error:
+            os.write(2, f"nodectl: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(127)
+    return pid
 
 
 @contextlib.contextmanager
@@ -41,7 +60,8 @@ def _step(what: str) -> Iterator[None]:
         raise _RefusedError(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _become(request: Spawn, output: int | None, errors: int) -> None:
+def _enter(request: Spawn, output: int | None, *keep_open: int) -> None:
+    """Take on the session, cgroup, streams, limits, user and folder of the run."""
     os.setsid()
     if cgroup := request["cgroup"]:
         # Here and not from the parent afterwards: by then a grandchild could be outside.
@@ -54,7 +74,7 @@ def _become(request: Spawn, output: int | None, errors: int) -> None:
         os.dup2(output, 2)
     if request["discard_stdout"]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    linux.close_all_but(errors)
+    linux.close_all_but(*keep_open)
     _drop_oom_protection()
     for number, soft, hard in request["inherited_limits"]:
         with contextlib.suppress(OSError, ValueError):  # Our own hard limit may be lower.
@@ -71,7 +91,6 @@ def _become(request: Spawn, output: int | None, errors: int) -> None:
     with _step(f"enter the folder {request['directory']}"):
         os.chdir(request["directory"])
     linux.reset_signals()
-    _execute(request["argv"], request["env"])
 
 
 def _drop_oom_protection() -> None:

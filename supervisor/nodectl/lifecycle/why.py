@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
+from typing import TypedDict, cast
 
 from nodectl.core import text
 from nodectl.core.exits import Kind
 from nodectl.host.folder import Folder
 from nodectl.lifecycle import Notify, names, past
-from nodectl.lifecycle.answers import Ending, Service, StuckProcess
+from nodectl.lifecycle.answers import Ending, Exit, Service, StuckProcess
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.store import history
@@ -28,6 +28,16 @@ class PastEnding(Ending):
     """Its processes from before they were killed, if it failed a liveness probe."""
 
 
+class ComponentEnding(TypedDict):
+    """The end of one of Ray's components in a run that went on."""
+
+    component: str
+    time: float
+    exit: Exit
+    output: list[str]
+    evidence: list[StuckProcess]
+
+
 @dataclasses.dataclass
 class Explanation:
     """What there is to say about one service."""
@@ -43,10 +53,14 @@ class Explanation:
     recent_output: list[str] = dataclasses.field(default_factory=list)
     """The last lines of a run that is not ready."""
 
+    components: list[ComponentEnding] = dataclasses.field(default_factory=list)
+    """The latest end of each component that did not end its run, oldest first."""
+
     @property
     def failed_at(self) -> float:
         """The time of the failure that this tells of, or 0."""
-        return next((end["time"] for end in (self.last, self.before) if end and _failed(end)), 0)
+        times = [end["time"] for end in (self.last, self.before) if end and _failed(end)]
+        return max([*times, *(end["time"] for end in self.components)], default=0)
 
 
 def explain(folder: Folder, services: Sequence[str], notify: Notify) -> list[Explanation]:
@@ -72,21 +86,33 @@ def _from_history(name: str, events: list[Event]) -> Explanation:
     trouble = events[-1].message if events and events[-1].kind in _TROUBLE else None
     endings: list[PastEnding] = []
     evidence = None
+    parts: dict[str, ComponentEnding] = {}
     for event in events:
         if event.kind == "evidence":
             evidence = event.to_json()["processes"]
+        elif isinstance(event.details, history.PartEnd):
+            if event.details.exit.kind is not Kind.ASKED:
+                parts[event.details.component] = cast(ComponentEnding, _fields(event))
         elif event.report:
-            hidden = ("format", "kind", "message", "service")
-            fields = {key: value for key, value in event.to_json().items() if key not in hidden}
-            endings.append(cast(PastEnding, fields | {"evidence": evidence}))
+            endings.append(cast(PastEnding, _fields(event) | {"evidence": evidence}))
         if event.kind in ("start", "exit"):
             evidence = None
+    # Those of the current run and the last one are of interest.
+    since = endings[-2]["time"] if len(endings) > 1 else 0
+    components = sorted((e for e in parts.values() if e["time"] > since), key=lambda e: e["time"])
     if not endings:
-        return Explanation(name, trouble=trouble)
+        return Explanation(name, trouble=trouble, components=components)
     *earlier, last = endings
     # A requested stop must not hide the failure before it, which may be why it was requested.
     failures = list(filter(_failed, earlier)) if last["exit"]["kind"] == Kind.ASKED else []
-    return Explanation(name, last, failures[-1] if failures else None, trouble)
+    return Explanation(
+        name, last, failures[-1] if failures else None, trouble, components=components
+    )
+
+
+def _fields(event: Event) -> dict[str, object]:
+    hidden = ("format", "kind", "message", "service")
+    return {key: value for key, value in event.to_json().items() if key not in hidden}
 
 
 def _failed(ending: Ending) -> bool:

@@ -7,17 +7,20 @@ import os
 import sys
 
 from nodectl.core import text
+from nodectl.core.reports import Report
 from nodectl.engine.observers import Observer
 from nodectl.host import journald
 from nodectl.observers.outlet import Console
-from nodectl.store.history import Event
+from nodectl.store.history import Event, PartEnd
 
 _TROUBLE = ("warning", "refused", "unready", "failed", "survivor", "evidence")
 _BEYOND_REPAIR = ("failed", "survivor")
 
 
 def is_trouble(event: Event) -> bool:
-    return event.kind in _TROUBLE or bool(event.report and event.report.exit.kind.failed)
+    if isinstance(event.details, Report | PartEnd) and event.details.exit.kind.failed:
+        return True
+    return event.kind in _TROUBLE
 
 
 def event_log(console: Console, log_format: str | None) -> Observer:

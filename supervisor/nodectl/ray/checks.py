@@ -1,4 +1,4 @@
-"""Asks the raylet's main thread, the plasma store, the GCS and its Redis whether they are well."""
+"""Asks each part of Ray whether it is well, and acts on what `core/ray/health.py` makes of that."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,13 @@ import time
 
 from msgspec.structs import replace
 
-from nodectl.core import events as e
 from nodectl.core import text
-from nodectl.core.ray import exits, health
-from nodectl.ray import leftovers, logs
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.order import StopRequest
+from nodectl.core.ray import exits, health, roles
+from nodectl.core.ray.health import Activity
+from nodectl.host import procfs
+from nodectl.ray import components, heal, leftovers, logs
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import RayRun
 
@@ -22,36 +25,75 @@ class Checks:
         self._listed_at = -math.inf
 
     async def repeat(self, name: str) -> None:
-        ray, timing = self._ray, self._ray.setup.timing
-        ask = {
-            "raylet": ray.raylet.check,
-            "plasma": self._ask_plasma,
-            "gcs": self._ask_gcs,
-            "redis": ray.gcs.check_tables,
-        }[name]
+        ray = self._ray
         while True:
-            began, fault = time.monotonic(), None
-            try:
-                await ask(timing.timeout)
-            except CallError as error:
-                fault = str(error)
-            ray.save(health.after_check(ray.state, name, fault, began))
-            self._act()
-            await asyncio.sleep(began + health.interval(ray.state, name, timing) - time.monotonic())
+            began = time.monotonic()
+            fault = await self._ask(name, ray.setup.timing.timeout)
+            activity = self._activity(name) if fault else None
+            ray.save(health.after_check(ray.state, name, fault, began, activity))
+            if name in health.VITAL:
+                await self._act_on_vital()
+            elif why := health.why_frozen(ray.state, ray.setup, name, time.monotonic()):
+                await self._act_on_frozen(name, why)
+            gap = health.interval(ray.state, name, ray.setup, f"{ray.node_id} {began}")
+            await asyncio.sleep(began + gap - time.monotonic())
 
-    def _act(self) -> None:
-        ray, context, now = self._ray, self._ray.context, time.monotonic()
-        state, setup = ray.state, ray.setup
-        if why := health.why_not_ready(state, setup, now):
-            context.post(e.BecameUnready(context.run, why))
-        elif health.is_ready(state, setup, now):
-            context.post(e.BecameReady(context.run))
-            if setup.is_head and state.session:
-                leftovers.offer_address(state.session, ray.gcs.address)
-        if why := health.why_restart(state, setup, now):
-            quote = logs.quote(state, "gcs" if "GCS" in why else "raylet")
-            context.save(replace(context.state, quote=quote))
-            context.give_up(exits.of_failed_checks(why, state, setup))
+    async def _act_on_vital(self) -> None:
+        ray, context = self._ray, self._ray.context
+        ray.report_readiness()
+        if context.service.ready and ray.setup.is_head and ray.state.session:
+            leftovers.offer_address(ray.state.session, ray.gcs.address)
+        if not health.verdict(ray.state, ray.setup, time.monotonic()):
+            return
+        evidence = await context.evidence()
+        if not (verdict := health.verdict(ray.state, ray.setup, time.monotonic())):
+            return
+        ended = Exit(Kind.UNRESPONSIVE, verdict.why)
+        in_place = verdict.role == "raylet" and health.may_heal_raylet(ray.state)
+        if not (in_place and heal.begin(ray, "raylet", ended, evidence)):
+            context.save(replace(context.state, quote=logs.quote(ray.state, verdict.role)))
+            context.give_up(exits.of_failed_checks(verdict.why, ray.state, ray.setup))
+
+    async def _act_on_frozen(self, name: str, why: str) -> None:
+        ray, ended = self._ray, Exit(Kind.UNRESPONSIVE, why)
+        evidence = await ray.context.evidence()
+        if name not in health.AGENTS:
+            heal.begin(ray, name, ended, evidence)
+            return
+        # A raylet exits with either agent, so they can only be replaced together, and that must
+        # not cost any work. The drain is for a task that has begun since we looked.
+        members = ray.context.members()
+        if not roles.work(members, ray.roles(members), set()) and health.may_heal_raylet(ray.state):
+            heal.begin(ray, "raylet", ended, evidence, StopRequest("nodectl"))
+
+    def _activity(self, name: str) -> Activity | None:
+        """Return what the main thread of a component or an agent is doing."""
+        if name in health.AGENTS:
+            members = self._ray.context.members()
+            pid = next((p.pid for p in members if roles.agent(p.argv) == name), None)
+        else:
+            component = self._ray.state.components.get(name)
+            pid = component.identity[0] if component and name != "raylet" else None
+        thread = procfs.main_thread(pid) if pid else None
+        return Activity(thread[1], thread[0] in "RD") if thread else None
+
+    async def _ask(self, name: str, timeout: float) -> str | None:
+        """Return why the check failed, or None if it passed."""
+        ray = self._ray
+        if name not in health.VITAL:
+            return await components.ask(ray.state, name, timeout)
+        try:
+            if name == "raylet":
+                await ray.raylet.check(timeout)
+            elif name == "plasma":
+                await self._ask_plasma(timeout)
+            elif name == "gcs":
+                await self._ask_gcs(timeout)
+            else:
+                await ray.gcs.check_tables(timeout)
+        except CallError as error:
+            return str(error)
+        return None
 
     async def _ask_gcs(self, timeout: float) -> None:
         ray = self._ray

@@ -66,10 +66,6 @@ async def _ask(ray: RayRun, plan: StopPlan) -> str | None:
 async def _follow(ray: RayRun, onlooker: Onlooker) -> None:
     """Look at the node's work again and again, until none of it holds the drain."""
     _hold(ray, "")
-    if ray.setup.is_head:
-        with contextlib.suppress(CallError):
-            await ray.fetch_listing(CALL_TIMEOUT)
-            ray.warn_of_workers()
     earlier: Work | None = None
     while True:
         latest = await onlooker.look(CALL_TIMEOUT)

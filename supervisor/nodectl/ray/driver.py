@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine, Sequence
 from msgspec.structs import replace
 
 from nodectl.core.exits import Exit, Kind, of_entry
-from nodectl.core.order import StopPlan
-from nodectl.core.ray import exits, health, output, stopping
+from nodectl.core.order import StopPlan, StopRequest
+from nodectl.core.ray import exits, healing, health, output, stopping
 from nodectl.core.run import Member
-from nodectl.engine.driver import Command
+from nodectl.engine.driver import Command, PartState
 from nodectl.host.folder import Folder
-from nodectl.host.protocol import Exited, Reaped
-from nodectl.ray import drain, interrupt, launch, leftovers, logs, messages, survey
+from nodectl.host.protocol import Exited, Reaped, Started
+from nodectl.ray import drain, heal, interrupt, launch, leftovers, logs, messages, survey
 from nodectl.ray.checks import Checks
 from nodectl.ray.ports import Claims
 from nodectl.ray.rpc import CallError
@@ -53,34 +53,82 @@ class RayDriver:
         if name == health.START:
             await survey.await_ray_start(self._ray, self._folder)
         elif name == health.JOIN:
-            await survey.join(self._ray)
-            self._claims.release(launch.JOINING)
+            await self._join()
+        elif name.startswith(healing.HEAL):
+            await heal.run(self._ray, name.split()[1], self._folder)
         elif name == stopping.INTERRUPT:
             await interrupt.run(self._ray, self._onlooker)
         else:
             await self._checks.repeat(name)
 
-    # Exits
+    async def _join(self) -> None:
+        ray, ended = self._ray, Exit(Kind.UNRESPONSIVE, "the raylet did not join the cluster")
+        if await survey.join(ray, self._folder):
+            self._claims.release(launch.JOINING)
+        elif not ("raylet" in ray.state.healing and heal.begin(ray, "raylet", ended)):
+            self._context.give_up(ended)
+
+    # Exits and heals
 
     async def judge(self, exited: Exited) -> Exit | None:
         ray, role, ended = self._ray, exited["label"], of_entry(exited)
         if role == "leader":
             return None if ended.kind is Kind.FINISHED else self._failed_launch(ended)
-        ray.save(replace(ray.state, lost={**ray.state.lost, role: ended.cause}))
-        expected = self._context.service.stop_plan is not None
         if role == "raylet" and ended.code != 0:
             self._report_death(f"the raylet {exits.as_verb(ended.cause)}")
-        if role not in exits.VITAL:
-            if not expected:
-                warning = f"degraded: Ray's {role} {exits.as_verb(ended.cause)}"
-                self._context.record("warning", warning)
-            return None
-        if expected:
+        verdict: Exit | None = None
+        if not self._context.service.serving:
+            verdict = ended if role in exits.VITAL else None
+        elif role == "raylet" and not healing.is_replacing(ray.state, role):
+            verdict = await self._judge_raylet(ended)
+        elif role == "gcs":
+            verdict = self._end_of_run(role, ended)
+        else:
+            heal.after_exit(ray, role, ended)
+        if role not in ray.state.lost:
+            ray.save(replace(ray.state, lost={**ray.state.lost, role: ended.cause}))
+        return verdict
+
+    async def _judge_raylet(self, ended: Exit) -> Exit | None:
+        ray, entry = self._ray, None
+        with contextlib.suppress(CallError):
+            entry = await ray.gcs.node(ray.node_id or "", CALL_TIMEOUT)
+        if not self._context.service.serving:
             return ended
-        self._quote(quote := logs.quote(ray.state, role))
-        if role == "raylet" and await self._was_drained(ended):
-            return exits.of_outside_drain(ended, ray.setup)
-        return exits.of_component(role, ended, quote, ray.setup)
+        # The GCS may be away, and in Ray 2.9 it keeps no cause of death.
+        told = (entry and entry.was_drained) or (ended.code == 0 and logs.tell_of_drain(ray.state))
+        if ray.state.drained_outside or (told and ended.code == 0 and not ray.state.healing):
+            if not ray.setup.is_head:
+                self._quote(logs.quote(ray.state, "raylet"))
+                return exits.of_outside_drain(ended, ray.setup)
+            drained = replace(ended, kind=Kind.DRAINED, cause=exits.HEAD_DRAINED)
+            heal.record_end(ray, "raylet", drained)
+            ray.save(healing.after_exit(ray.state, "raylet", drained.cause))
+            ray.report_readiness()
+            return None
+        # A worker whose head is away or replaced has to wait for one, and then start afresh.
+        same_cluster = ray.setup.is_head or entry is not None
+        if same_cluster and heal.after_exit(ray, "raylet", ended):
+            return None
+        return self._end_of_run("raylet", ended)
+
+    def _end_of_run(self, role: str, ended: Exit) -> Exit:
+        self._quote(quote := logs.quote(self._ray.state, role))
+        return exits.of_component(role, ended, quote, self._ray.setup)
+
+    def on_started(self, entry: Started) -> None:
+        heal.on_started(self._ray, entry)
+
+    def parts(self) -> dict[str, PartState]:
+        state = self._ray.state
+        return {
+            role: "restarting" if role in state.healing else "down" if role in state.lost else "up"
+            for role in (*state.components, *state.lost)
+            if state.settled
+        }
+
+    def restart_part(self, part: str, request: StopRequest) -> str | None:
+        return heal.restart(self._ray, part, request)
 
     def _failed_launch(self, ended: Exit) -> Exit:
         survey.look(self._ray, self._context.members(), self._folder)
@@ -90,17 +138,6 @@ class RayDriver:
 
     def _quote(self, lines: Sequence[str]) -> None:
         self._context.save(replace(self._context.state, quote=tuple(lines)))
-
-    async def _was_drained(self, ended: Exit) -> bool:
-        ray = self._ray
-        if ray.state.drained_outside or ended.code != 0:
-            return ray.state.drained_outside
-        with contextlib.suppress(CallError):
-            nodes = await ray.gcs.nodes(CALL_TIMEOUT)
-            if any(node.id == ray.node_id and node.was_drained for node in nodes):
-                return True
-        # The GCS may be away, and in Ray 2.9 it keeps no cause of death.
-        return logs.tell_of_drain(ray.state)
 
     def _report_death(self, why: str) -> None:
         """Tell the GCS that our raylet is dead. Left alone, it would take 13 s to notice."""
@@ -113,12 +150,9 @@ class RayDriver:
         ray, state = self._ray, self._ray.state
         if "raylet" not in state.lost and proved:
             self._report_death("the raylet was swept")
-        ray.warn_of_workers()
         if state.session:
-            own = [state.raylet.socket, state.raylet.store_socket] if state.raylet else []
-            every = leftovers.sockets_of(state.session) if ray.setup.is_head else []
-            leftovers.remove_stale_sockets({*every, *own})
-            leftovers.record_session(self._folder, state.session)
+            leftovers.remove_sockets(state.sockets)
+            leftovers.record_session(self._folder, state.session, state.sockets)
             if ray.setup.is_head and state.raylet:
                 await leftovers.withdraw_address(state.session, state.raylet.gcs_address)
         return Exit(Kind.CRASHED, "`ray start` left no process running")
@@ -129,13 +163,15 @@ class RayDriver:
     # Stopping
 
     async def drain(self, plan: StopPlan) -> str | None:
+        self._send(self._ray.warn_of_workers())
         return await drain.drain(self._ray, self._onlooker, plan)
 
     def terminate(self, plan: StopPlan) -> None:
         ray = self._ray
         survey.look(ray, self._context.members(), self._folder)
         interrupt.send_waves(ray, plan)
-        ray.warn_of_workers()
+        if stopping.was_asked(self._context.service):
+            self._send(ray.warn_of_workers())
         if stopping.must_mark_draining(ray.state, plan):
             self._send(interrupt.bar_new_work(ray, plan))
 

@@ -1,13 +1,19 @@
 """All that comes before `ray start`: the head to join, the token, the ports, the arguments."""
 
 import asyncio
+import os
+import shutil
 import time
+from collections.abc import Mapping, Sequence
+
+import psutil
 
 from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Kind
 from nodectl.core.ray import interrupt
+from nodectl.core.ray import health, sizes
 from nodectl.engine.driver import Command, RefusedError
 from nodectl.ray import ports
 from nodectl.ray.ports import Claims
@@ -32,7 +38,7 @@ async def prepare(run: RayRun, claims: Claims, seed: str) -> Command:
     except ValueError as error:
         raise RefusedError(str(error), Kind.REJECTED) from None
     if ray.address:
-        await _await_head(run)
+        await _await_head(run, seed)
         await claims.wait_for(JOINING, _TURN)
     else:
         await _ensure_token(run, claims)
@@ -42,6 +48,7 @@ async def prepare(run: RayRun, claims: Claims, seed: str) -> Command:
         env = {**LOOPBACK, "RAY_USAGE_STATS_ENABLED": "0"}
     if not run.ends_cluster:
         env |= {k: v for k, v in interrupt.ENVIRONMENT.items() if k not in settings.env}
+    args = (*args, *_sizes(args, run.context.service.spec.cgroup_limits))
     try:
         moved, variables = ports.assign(
             args, settings.env, not ray.address, ray.private, claims, seed
@@ -51,22 +58,30 @@ async def prepare(run: RayRun, claims: Claims, seed: str) -> Command:
     return Command((*run.context.service.spec.command, "start", *args, *moved), env | variables)
 
 
-async def _await_head(run: RayRun) -> None:
-    gap, address = _SHORTEST_GAP, run.gcs.address
+def _sizes(args: Sequence[str], limits: Mapping[str, str]) -> list[str]:
+    if not limits:
+        return []
+    given = {name: flags.value(args, name) or "" for name in map(flags.name, flags.split(args))}
+    shm = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    return sizes.flags(limits, given, os.cpu_count() or 1, psutil.virtual_memory().total, shm)
+
+
+async def _await_head(run: RayRun, seed: str) -> None:
+    failures, address = 0, run.gcs.address
     while True:
         try:
             # In Ray 2.9, a worker that registers before the head's raylet fails the head's start.
-            if await run.gcs.nodes(_HEAD_TIMEOUT):
+            if await run.gcs.has_nodes(_HEAD_TIMEOUT):
                 return
-            gap, how = _SHORTEST_GAP, "still starting"
+            failures, how = 0, "still starting"
         except CallError as error:
             if error.refused:
                 raise RefusedError(f"cannot join {address}: {error}", Kind.REJECTED) from None
-            how = f"away ({error})"
+            failures, how = failures + 1, f"away ({error})"
+        gap = health.retry_gap(_SHORTEST_GAP, failures, f"{seed} {time.monotonic()}", _LONGEST_GAP)
         why = f"the head at {address} is {how}; next try in {text.duration(gap)}"
         run.context.post(e.Delayed(run.context.run, why))
         await asyncio.sleep(gap)
-        gap = min(gap * 2, _LONGEST_GAP)
 
 
 async def _ensure_token(run: RayRun, claims: Claims) -> None:

@@ -5,12 +5,11 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
 from nodectl.core import units
-from nodectl.host import folder as sockets
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
 from nodectl.store import files
@@ -20,6 +19,8 @@ class Session(Struct):
     path: str
     used: float
     """When this node last began or ended a run in it, in seconds since the epoch."""
+    sockets: dict[str, int] = {}
+    """The socket files in it that were this node's."""
 
 
 class Pruned(Struct, frozen=True):
@@ -32,17 +33,43 @@ class Pruned(Struct, frozen=True):
     """Why it was kept."""
 
 
-def remove_stale_sockets(paths: Iterable[str]) -> None:
-    for path in paths:
+def sockets_bound_by(pids: Iterable[int], session: str) -> dict[str, int]:
+    """Return the session's socket files that these processes hold, each with its time of birth.
+
+    The folder may be shared with other machines, whose sockets look dead from here. So a file is
+    known to be ours only by this evidence, and its name may pass to another node later.
+    """
+    held = set()
+    for pid in pids:
         with contextlib.suppress(OSError):
-            if not sockets.is_listening(path):  # Another node may have taken the name since.
-                os.unlink(path)
+            for entry in os.scandir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    held.add(os.readlink(entry.path))
+    rows = (
+        line.split(None, 7) for line in os.fsdecode(procfs.read_file("/proc/net/unix")).split("\n")
+    )
+    paths = {row[7] for row in rows if len(row) == 8 and f"socket:[{row[6]}]" in held}
+    return {path: born for path in paths if path.startswith(session) and (born := _born(path))}
 
 
-def sockets_of(session: str) -> list[str]:
+def _born(path: str) -> int | None:
     with contextlib.suppress(OSError):
-        return [entry.path for entry in os.scandir(f"{session}/sockets") if not entry.is_dir()]
-    return []
+        return os.lstat(path).st_mtime_ns
+    return None
+
+
+def remove_sockets(ours: Mapping[str, int]) -> None:
+    for path, born in ours.items():
+        if _born(path) == born:
+            records.remove(path)
+
+
+def _foreign_socket(session: Session) -> str | None:
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(f"{session.path}/sockets"):
+            if not entry.is_dir() and _born(entry.path) != session.sockets.get(entry.path):
+                return entry.name
+    return None
 
 
 def _address_file(session: str) -> str:
@@ -76,10 +103,13 @@ def offer_address(session: str, address: str) -> None:
         file.write(address)
 
 
-def record_session(folder: Folder, session: str) -> None:
+def record_session(folder: Folder, session: str, sockets: dict[str, int]) -> None:
     with contextlib.suppress(OSError):
         os.makedirs(folder.sessions, 0o700, exist_ok=True)
-    files.save(f"{folder.sessions}/{os.path.basename(session)}.json", Session(session, time.time()))
+    files.save(
+        f"{folder.sessions}/{os.path.basename(session)}.json",
+        Session(session, time.time(), sockets),
+    )
 
 
 def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Pruned]:
@@ -95,7 +125,7 @@ def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Prune
         if not session or time.time() - session.used < older_than:
             continue
         if os.path.lexists(session.path):
-            size, why = _size(session.path), _why_keep(session.path)
+            size, why = _size(session.path), _why_keep(session)
             why = why or (None if dry_run else _remove(session.path))
             removed = not (why or dry_run)
             results.append(Pruned(session.path, size, removed, why))
@@ -104,12 +134,14 @@ def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Prune
     return results
 
 
-def _why_keep(session: str) -> str | None:
-    if os.path.islink(session) or not os.path.basename(session).startswith("session_"):
+def _why_keep(session: Session) -> str | None:
+    if os.path.islink(session.path) or not os.path.basename(session.path).startswith("session_"):
         return "it is not a session folder"
     for process in procfs.scan():
-        if process.pid != os.getpid() and _uses(process, session):
+        if process.pid != os.getpid() and _uses(process, session.path):
             return f"in use by pid {process.pid}"
+    if name := _foreign_socket(session):
+        return f"its socket {name} is another node's, perhaps on another machine"
     return None
 
 

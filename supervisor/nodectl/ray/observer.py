@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Coroutine
 
 from msgspec import Struct
@@ -37,6 +38,8 @@ class RunningRayStatus(RayStatus, frozen=True):
     session_dir: str | None = None
     checks: dict[str, CheckStatus] = {}
     store: StoreUsage | None = None
+    restarts: dict[str, int] = {}
+    """How often each component has been started again in this run."""
 
 
 class RayObserver(Observer):
@@ -110,7 +113,7 @@ class RayObserver(Observer):
             return RayStatus() if self._service else None
         state = ray.state
         # Nothing is checked during a stop, so no results are shown.
-        checked = ray.setup.checks if state.joined and ray.context.service.serving else ()
+        checked = ray.setup.checks if state.settled and ray.context.service.serving else ()
         return RunningRayStatus(
             address=state.raylet.gcs_address if state.raylet else ray.spec.address,
             node_id=ray.node_id,
@@ -119,12 +122,18 @@ class RayObserver(Observer):
             session_dir=state.session,
             checks={name: _check_status(state, name) for name in checked},
             store=state.store,
+            restarts={r: c.generation for r, c in state.components.items() if r != "gcs"},
         )
 
     def warnings(self) -> list[str]:
         if not (ray := self._run) or ray.context.service.stop_plan:
             return []
-        return [f"ray: its {role} {exits.as_verb(how)}" for role, how in ray.state.lost.items()]
+        state = ray.state
+        causes = {role: f"its {role} {exits.as_verb(how)}" for role, how in state.lost.items()}
+        causes |= {role: f"its {role} is being started again" for role in state.healing}
+        causes.pop("raylet", None)  # Without it the node is not ready, which says more.
+        lines = [*causes.values(), *health.why_degraded(state, ray.setup, time.monotonic())]
+        return [f"ray: {line}" for line in lines]
 
     def metrics(self) -> list[Metric]:
         return metrics(status) if (status := self.status()) else []
@@ -143,7 +152,8 @@ class RayObserver(Observer):
 
 
 def _check_status(ray: RayState, name: str) -> CheckStatus:
-    fault = ray.checks[name].fault if name in ray.checks else "not asked yet"
+    absent = "the raylet is gone" if "raylet" in ray.lost else "not asked yet"
+    fault = ray.checks[name].fault if name in ray.checks else absent
     return CheckStatus(fault is None, fault)
 
 
@@ -154,6 +164,13 @@ def metrics(status: RayStatus) -> list[Metric]:
     found = [
         Metric("ray_joined", "Whether the cluster lists this node alive.", {(): status.joined}),
         Metric("ray_component_up", "Whether it answers.", up, ["component"]),
+        Metric(
+            "ray_component_restarts",
+            "Times that it was started again beside the GCS.",
+            {(role,): count for role, count in running.restarts.items()},
+            ["component"],
+            "counter",
+        ),
     ]
     if store := running.store:
         found.append(Metric("ray_store_used_bytes", "Of the plasma store.", {(): store.used}))

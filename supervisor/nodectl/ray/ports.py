@@ -30,6 +30,7 @@ _HEAD_DEFAULTS = {"--dashboard-port": 8265, "--ray-client-server-port": 10001}
 _HEAD_VARIABLES = {"AUTOSCALER_METRIC_PORT": 44217, "DASHBOARD_METRIC_PORT": 44227}
 _DEFAULTS = {"--dashboard-agent-listen-port": 52365}
 _WORKER_FLAGS = ("--min-worker-port", "--max-worker-port", "--worker-port-list")
+_WORKER_PORTS = range(10002, 20000)
 _SPARE_PORTS = range(20000, 32768)  # Above Ray's worker ports, below the kernel's own choices.
 
 
@@ -109,6 +110,19 @@ def pinned(args: Sequence[str], head: bool, private: bool) -> dict[str, int]:
     return {name: port for name, port in numbers.items() if 0 < port < 65536}
 
 
+def worker_ports(args: Sequence[str]) -> Sequence[int]:
+    """Return the ports that the flags allow to workers. Empty if they name none, or any."""
+    low, high, listed = (flags.value(args, name) or "" for name in _WORKER_FLAGS)
+    if listed:
+        numbers = (int(word) for word in listed.split(",") if word.strip().isdecimal())
+        return [port for port in numbers if 0 < port < 65536]
+    if not (low.isdecimal() or high.isdecimal()):
+        return ()
+    first = int(low) if low.isdecimal() else _WORKER_PORTS[0]
+    last = int(high) if high.isdecimal() else _WORKER_PORTS[-1]
+    return range(first, min(last or 65535, 65535) + 1) if first else ()
+
+
 def assign(
     args: Sequence[str], env: Iterable[str], head: bool, private: bool, claims: Claims, seed: str
 ) -> tuple[list[str], dict[str, str]]:
@@ -120,6 +134,11 @@ def assign(
                 f"port {port} ({name}): Address already in use by {holder(port)};"
                 " choose another, or stop its holder"
             )
+    if (workers := worker_ports(args)) and not any(is_free(port, host) for port in workers):
+        raise PortTakenError(
+            f"every port for Ray's workers is taken, {workers[0]} by {holder(workers[0])};"
+            " choose others with --min-worker-port and --max-worker-port, or --worker-port-list"
+        )
     spare = _spare_ports(args, claims, seed)
 
     def moved(default: int) -> int | None:
@@ -148,9 +167,8 @@ def assign(
 
 def _spare_ports(args: Sequence[str], claims: Claims, seed: str) -> Iterator[int]:
     """Yield free ports, the same for the same seed, so that a restarted head keeps its address."""
-    low, high, listed = (flags.value(args, name) or "" for name in _WORKER_FLAGS)
-    workers = range(int(low) if low.isdecimal() else 0, int(high) + 1 if high.isdecimal() else 0)
-    ports = [p for p in _SPARE_PORTS if p not in workers and str(p) not in listed]
+    workers = set(worker_ports(args))
+    ports = [port for port in _SPARE_PORTS if port not in workers]
     for port in random.Random(seed).sample(ports or _SPARE_PORTS, min(len(ports) or 500, 500)):
         if f"port/{port}" not in claims.names and is_free(port) and claims.take(f"port/{port}"):
             yield port

@@ -47,10 +47,15 @@ class NodeInfo(Struct, frozen=True):
     totals: dict[str, float] = {}
     death_reason: int = 0
     death_text: str = ""
+    agent_ports: dict[str, int] = {}
 
     @classmethod
     def of(cls, node: Any) -> "NodeInfo":
         draining = node.snapshot.state == messages.SNAPSHOT_DRAINING
+        agents = {
+            "dashboard-agent": node.dashboard_agent_port,
+            "runtime-env-agent": node.runtime_env_agent_port,
+        }
         return cls(
             id=node.id.hex(),
             state="dead"
@@ -67,6 +72,7 @@ class NodeInfo(Struct, frozen=True):
             totals={amount.name: amount.value for amount in node.totals},
             death_reason=node.death.reason,
             death_text=node.death.text,
+            agent_ports={name: port for name, port in agents.items() if port > 0},
         )
 
     @property
@@ -143,6 +149,9 @@ class Peer:
 
 
 class Gcs(Peer):
+    _entry: NodeInfo | None = None
+    """Our last entry from a GCS that cannot be asked for one node."""
+
     async def check(self, timeout: float) -> None:
         answer = await self._call(HEALTH_CHECK, HealthRequest(), HealthReply, timeout)
         if answer.status != HealthStatus.SERVING:
@@ -154,8 +163,30 @@ class Gcs(Peer):
         await self._ray("InternalKVGcsService/InternalKVExists", "Outcome", timeout, key)
 
     async def nodes(self, timeout: float) -> list[NodeInfo]:
+        """Return every entry. This grows with the cluster, so it must not be repeated."""
         answer = await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout)
         return [NodeInfo.of(node) for node in answer.nodes]
+
+    async def node(self, node_id: str, timeout: float) -> NodeInfo | None:
+        """Return one node's entry, or None if there is none. The cost is that of one entry."""
+        if (entry := self._entry) and entry.id == node_id and await self._is_alive(entry, timeout):
+            return entry
+        wanted = CLASSES["NodeId"](id=bytes.fromhex(node_id))
+        query = CLASSES["NodeQuery"](ids=[wanted], old_id=wanted)
+        answer = await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout, query)
+        found = next((NodeInfo.of(node) for node in answer.nodes if node.id == wanted.id), None)
+        self._entry = found if len(answer.nodes) > 1 else None
+        return found
+
+    async def _is_alive(self, node: NodeInfo, timeout: float) -> bool:
+        request = CLASSES["Addresses"](addresses=[f"{node.address}:{node.port}"])
+        answer = await self._ray("NodeInfoGcsService/CheckAlive", "Liveness", timeout, request)
+        return any(answer.alive)
+
+    async def has_nodes(self, timeout: float) -> bool:
+        query = CLASSES["NodeQuery"](limit=1)
+        answer = await self._ray("NodeInfoGcsService/GetAllNodeInfo", "Nodes", timeout, query)
+        return bool(answer.nodes)
 
     async def available(self, timeout: float) -> dict[str, dict[str, float]]:
         method = "NodeResourceInfoGcsService/GetAllAvailableResources"

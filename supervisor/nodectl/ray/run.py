@@ -1,9 +1,12 @@
 """One run of Ray, as the parts of its driver see it."""
 
+import os
+import time
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from nodectl.core import events as e
 from nodectl.core import text, units
 from nodectl.core.ray import health, roles
 from nodectl.core.ray.health import Setup
@@ -19,7 +22,7 @@ _BLANK = RayState()
 
 
 def setup_of(spec: RaySpec, settings: Settings) -> Setup:
-    return Setup(spec.address, settings.uses_redis, spec.watch)
+    return Setup(spec.address, settings.uses_redis, spec.watch, settings.uses_rocksdb(spec.args))
 
 
 class RayRun:
@@ -43,7 +46,7 @@ class RayRun:
     @property
     def ends_cluster(self) -> bool:
         """Whether the cluster's state is lost when this run ends."""
-        return self.spec.address is None and not self.settings.uses_redis
+        return self.setup.is_head and not self.setup.keeps_state
 
     @property
     def state(self) -> RayState:
@@ -82,18 +85,26 @@ class RayRun:
         return roles.assign(members, known)
 
     async def fetch_listing(self, timeout: float) -> NodeInfo | None:
-        """Ask the GCS about the cluster, store the answer, and return this node's entry."""
-        nodes = await self.gcs.nodes(timeout)
-        ours = next((node for node in nodes if node.id == self.node_id), None)
-        others = sum(node.state != "dead" and node is not ours for node in nodes)
+        """Ask the GCS for this node's entry, store what it says, and return it."""
+        assert self.node_id
+        ours = await self.gcs.node(self.node_id, timeout)
         stopping = not self.context.service.serving
-        self.save(health.after_listing(self.state, ours.state if ours else None, others, stopping))
+        self.save(health.after_listing(self.state, ours.state if ours else None, stopping))
         return ours
 
-    def warn_of_workers(self) -> None:
+    def report_readiness(self) -> None:
+        context, now = self.context, time.monotonic()
+        if why := health.why_not_ready(self.state, self.setup, now):
+            context.post(e.BecameUnready(context.run, why))
+        elif health.is_ready(self.state, self.setup, now):
+            # A cluster keeps the name of its session for as long as it keeps its state.
+            context.post(e.BecameReady(context.run, os.path.basename(self.state.session or "")))
+
+    async def warn_of_workers(self) -> None:
         """Say, once, that a head which is being stopped still has worker nodes."""
-        others = self.state.listing.others if self.setup.is_head else 0
-        if others and self.context.service.stop_plan and not self.state.warned_of_workers:
-            self.save(replace(self.state, warned_of_workers=True))
-            attached = text.counted(others, "worker node")
-            self.context.record("warning", f"this is the head, with {attached} still attached")
+        if self.setup.is_head and self.state.raylet and not self.state.counted_workers:
+            self.save(replace(self.state, counted_workers=True))
+            nodes = await self.gcs.nodes(CALL_TIMEOUT)
+            if others := sum(node.state != "dead" and node.id != self.node_id for node in nodes):
+                attached = text.counted(others, "worker node")
+                self.context.record("warning", f"this is the head, with {attached} still attached")

@@ -1,5 +1,7 @@
 """What Ray takes from its environment: the token, TLS, and where it keeps its files."""
 
+import contextlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +10,7 @@ from nodectl.host.procfs import read_file
 
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Without this, Ray turns 127.0.0.1 into the machine's outside address."""
+KUBERNETES_TOKEN = "/var/run/secrets/ray.io/serviceaccount/token"
 
 
 class Settings:
@@ -23,27 +26,42 @@ class Settings:
         """Whether the GCS stores its tables in Redis, where they outlive a head."""
         return bool(self.env.get("RAY_REDIS_ADDRESS"))
 
+    def uses_rocksdb(self, args: Sequence[str]) -> bool:
+        """Return whether the GCS stores its tables in RocksDB. `--system-config` comes first."""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return bool(
+                json.loads(flags.value(args, "--system-config") or "{}")["gcs_storage"] == "rocksdb"
+            )
+        return self.env.get("RAY_gcs_storage") == "rocksdb"
+
     @property
     def may_need_token(self) -> bool:
         return self.env.get("RAY_AUTH_MODE", "token").lower() != "disabled"
 
     @property
     def token_source(self) -> str:
+        """Where Ray takes the token from: a variable's name, or a path."""
         if self.env.get("RAY_AUTH_TOKEN"):
             return "RAY_AUTH_TOKEN"
-        home = self.env.get("HOME") or os.path.expanduser("~")
-        return self._path(self.env.get("RAY_AUTH_TOKEN_PATH") or f"{home}/.ray/auth_token")
+        if path := self.env.get("RAY_AUTH_TOKEN_PATH"):
+            return self._path(path)
+        if self._is_on("RAY_ENABLE_K8S_TOKEN_AUTH") and _first_line(KUBERNETES_TOKEN):
+            return KUBERNETES_TOKEN
+        return self._path(f"{self.env.get('HOME') or os.path.expanduser('~')}/.ray/auth_token")
 
     def token(self) -> str:
-        """Return the token. It is read each time, so that a corrected file takes effect."""
+        """Return the token. It is read each time, since Kubernetes replaces it now and then."""
         if not self.may_need_token:
             return ""
         given = self.env.get("RAY_AUTH_TOKEN")
-        return (given or read_file(self.token_source).decode(errors="replace")).strip()
+        return given.strip() if given else _first_line(self.token_source)
+
+    def _is_on(self, name: str) -> bool:
+        return self.env.get(name, "").lower() in ("1", "true")
 
     def tls(self) -> tuple[bytes, bytes, bytes] | None:
         """Return the CA's certificate, our key and our certificate. Raises ValueError."""
-        if self.env.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        if not self._is_on("RAY_USE_TLS"):
             return None
 
         def read(name: str) -> bytes:
@@ -54,5 +72,9 @@ class Settings:
         return read("RAY_TLS_CA_CERT"), read("RAY_TLS_SERVER_KEY"), read("RAY_TLS_SERVER_CERT")
 
     def temp_dir(self, args: Sequence[str]) -> str:
-        base = self.env.get("RAY_TMPDIR") or self.env.get("TMPDIR") or "/tmp"
-        return flags.value(args, "--temp-dir") or os.path.join(base, "ray")
+        return flags.temp_dir(args, self.env)
+
+
+def _first_line(path: str) -> str:
+    """Return a file's first line that is not blank, which is all that Ray reads of a token."""
+    return read_file(path).decode(errors="replace").strip().partition("\n")[0].strip()

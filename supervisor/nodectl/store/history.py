@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from nodectl.core.reports import Changes, NamedProcess, ProcessEvidence, Report
+from nodectl.core.reports import Changes, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.host import records
 
 _FILE_SIZE = 4 << 20
@@ -33,6 +33,15 @@ class Evidence(Struct, frozen=True):
     output: list[str]
 
 
+class PartEnd(Struct, frozen=True):
+    """The end of one of Ray's components, in a run that goes on."""
+
+    component: str
+    exit: ExitReport
+    output: list[str]
+    evidence: list[ProcessEvidence]
+
+
 class Request(Struct, frozen=True):
     by: str
     reason: str | UnsetType = UNSET
@@ -45,11 +54,12 @@ class NodeEnd(Struct, frozen=True):
     seconds: float
 
 
-Details = Start | Signal | Evidence | Request | NodeEnd | Report
+Details = Start | Signal | Evidence | PartEnd | Request | NodeEnd | Report
 _DETAILS: dict[str, type[Details]] = {
     "start": Start,
     "signal": Signal,
     "evidence": Evidence,
+    "component": PartEnd,
     "request": Request,
     "stopped": NodeEnd,
     "exit": Report,

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from nodectl.core import text
+from nodectl.core.ray_state import Component
 from nodectl.core.run import Member
 
 _PROGRAMS = {
@@ -17,7 +18,12 @@ _PROGRAMS = {
     "dashboard.py": "dashboard",
     "ray.util.client.server": "client-server",
 }
-_AGENT_MARKS = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "/agent.py", "/agent/main.py")
+_AGENTS = {
+    "ray::DashboardAgent": "dashboard-agent",
+    "/agent.py": "dashboard-agent",
+    "ray::RuntimeEnvAgent": "runtime-env-agent",
+    "/agent/main.py": "runtime-env-agent",
+}
 _WORKER_MARKS = ("/default_worker.py", "/setup_worker.py")
 _JOB_WATCHER = "while kill -s 0"
 
@@ -35,6 +41,18 @@ def components(members: Sequence[Member]) -> dict[str, Member]:
         if role := component(process.argv):
             found.setdefault(role, process)
     return found
+
+
+def unidentified(members: Sequence[Member], known: Mapping[str, Component]) -> list[Member]:
+    """Return the processes that may be components, but whose command cannot be read just now."""
+    pids, identities = {p.pid for p in members}, {c.identity for c in known.values()}
+    return [p for p in members if not (p.readable or p.ppid in pids or p.identity in identities)]
+
+
+def agent(argv: Sequence[str]) -> str | None:
+    """Return which of the raylet's two agents this is, if either."""
+    title = " ".join(argv[:4])
+    return next((name for mark, name in _AGENTS.items() if mark in title), None)
 
 
 def looks_like_ray(argv: Sequence[str]) -> bool:
@@ -55,7 +73,7 @@ def assign(members: Sequence[Member], known: Mapping[str, tuple[int, int]]) -> d
 
 
 def _role(title: str, parent: str | None, parent_title: str) -> str:
-    if parent in ("raylet", None) and any(mark in title for mark in _AGENT_MARKS):
+    if parent in ("raylet", None) and agent([title]):
         return "agent"
     if parent == "raylet" or title.startswith("ray::") or any(m in title for m in _WORKER_MARKS):
         return "worker"
