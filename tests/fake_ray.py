@@ -33,7 +33,10 @@ GCS = Member(PID + 1, 1, PID, ["/ray/gcs_server"])
 DASHBOARD = Member(PID + 3, 3, PID, ["python", "/ray/dashboard.py"])
 WORKER = Member(PID + 4, 4, RAYLET.pid, ["ray::train"])
 WELL = RayState(
-    components={"raylet": Component(RAYLET.identity), "gcs": Component(GCS.identity)},
+    components={
+        role: Component(process.identity, pgid=PID, argv=tuple(process.argv))
+        for role, process in {"raylet": RAYLET, "gcs": GCS}.items()
+    },
     settled=True,
     raylet=FLAGS,
     joined=Joined(NODE_ID, 7000),
@@ -48,7 +51,32 @@ class FakeContext:
         self.state = Run(launched=True, detached=True, ray=ray)
         self.processes = [GCS, RAYLET, WORKER]
         self.written = ""
+        self.keeper_starts = True
+        self.signals, self.started, self.sent = [], [], []
         self.tracked, self.history, self.waves, self.ended = {}, [], None, None
+
+    def __del__(self):
+        for call in self.sent:
+            call.close()
+
+    def environment(self):
+        return {}
+
+    def outside_cgroup(self):
+        return []
+
+    def can_start_beside(self):
+        return self.keeper_starts
+
+    def record_part(self, part, ended, output, evidence):
+        self.history.append(("component", ended.cause))
+
+    def send_signal(self, process, signum):
+        self.signals.append((process.pid, signum))
+        self.processes = [other for other in self.processes if other != process]
+
+    async def start_beside(self, label, generation, command, streams):
+        self.started.append((label, generation, command.argv))
 
     def members(self):
         return self.processes
@@ -95,6 +123,11 @@ class FakeCluster:
             raise CallError("connection refused")
         self.calls.append(name)
 
+    async def node(self, node_id, timeout):
+        if self.away:
+            raise CallError("connection refused")
+        return self.entry if self.entry.id == node_id else None
+
     async def nodes(self, timeout):
         self._called("nodes")
         return [self.entry]
@@ -110,6 +143,7 @@ class FakeCluster:
 
     async def unregister(self, node_id, *_):
         self._called("unregister")
+        self.entry = replace(self.entry, state="dead")
 
 
 def fake_driver(folder, head=False, state=WELL):
@@ -117,7 +151,6 @@ def fake_driver(folder, head=False, state=WELL):
     spec = ServiceSpec("ray", "ray", ("ray",), ray=RaySpec((), None if head else HEAD))
     context, cluster = FakeContext(replace(spec, type="forking"), state), FakeCluster()
     peers = SimpleNamespace(gcs=lambda address: cluster, raylet=lambda address: cluster)
-    context.sent = []
     ray = RayRun(context, Settings({}, "/"), peers)
     return RayDriver(ray, Folder(str(folder)), context.sent.append), context, cluster
 

@@ -606,3 +606,24 @@ def test_the_reference_has_the_keys_that_reload_changes_in_place():
     page = (ROOT / "docs" / "configuration.md").read_text()
     (row,) = [line for line in page.splitlines() if line.endswith("| Applied in place |")]
     assert set(re.findall(r"`(\w+)`", row)) == POLICY
+
+
+def test_restart_with_implies_after_and_its_faults_are_named(config):
+    b = '[services.b]\ncommand = "sleep 1"\nrestart_with = "a"\n'
+    assert config.load(A + b).services[1].after == ("a",)
+    assert config.faults(b) == ['services.b.restart_with: no service is named "a"']
+    assert '"restart_with" forms a cycle' in config.faults(A + 'after = "b"\n' + b)[0]
+
+
+def test_a_temp_folder_that_is_too_long_for_rays_sockets_is_refused_on_a_head(config):
+    def table(length, role="head = true"):
+        return f'[ray]\n{role}\nenv.RAY_TMPDIR = "/{"d" * (length - 5)}"\n'
+
+    assert config.load(table(49)) and config.load(table(99, 'address = "head"'))
+    assert "is 2 bytes too long for Ray's sockets" in config.faults(table(51))[0]
+
+
+def test_limits_that_resource_isolation_would_undo_are_refused(config):
+    table = '[ray]\nargs = "--enable-resource-isolation"\n'
+    assert config.load(table)
+    assert config.faults(table + "limits.cpu = 1")[0].startswith("ray.limits: would not hold")

@@ -434,3 +434,47 @@ def test_a_run_that_the_config_does_not_know_is_stopped():
     assert story.steps == [(0, "terminate", "stray")]
     story.end("stray")
     assert list(story.node.services) == ["a"]
+
+
+# restart_with
+
+
+def followers():
+    follows = {"after": ("ray",), "restart_with": ("ray",)}
+    story = Story(
+        spec("ray"),
+        spec("app", **follows),
+        spec("deploy", type="oneshot", **follows),
+        spec("off", **follows),
+        spec("beside", after=("ray",)),
+    )
+    story.end("deploy")
+    story.stop("off")
+    story.end("off")
+    story.steps.clear()
+    return story
+
+
+def test_what_restarts_with_a_service_runs_again_when_that_is_back_without_its_state():
+    story = followers()
+    story.ready = False
+    story.end("ray", CRASH)
+    story.wait(1)
+    assert story["app"].ready
+    story.post(e.BecameReady(story["ray"].run))
+    assert not story["app"].ready and not story["deploy"].ready
+    story.end("app")
+    numbers = {name: service.number for name, service in story.node.services.items()}
+    assert numbers == {"ray": 2, "app": 2, "deploy": 2, "off": 1, "beside": 1}
+    assert story["app"].last_exit.cause == "stopped by nodectl: ray has lost its state"
+
+
+def test_nothing_restarts_with_a_service_that_has_kept_its_state():
+    story = followers()
+    story.ready = False
+    story.end("ray", CRASH)
+    story.wait(1)
+    story.post(e.BecameReady(story["ray"].run, epoch="1"))
+    story.post(e.BecameUnready(story["ray"].run, "its raylet is being started again"))
+    story.post(e.BecameReady(story["ray"].run, epoch="1"))
+    assert story["app"].ready and story["deploy"].ready

@@ -1,6 +1,7 @@
 """Ray's driver against a fake context, without Ray."""
 
 import asyncio
+import signal
 
 import pytest
 from msgspec.structs import replace
@@ -28,7 +29,57 @@ def test_a_start_is_surveyed_then_joined_then_checked(tmp_path):
     assert driver.probes_due() == {"join"}
     asyncio.run(driver.probe("join"))
     assert context.state.ray.joined == Joined(NODE_ID, 7000)
-    assert driver.probes_due() == {"raylet", "plasma", "gcs"}
+    assert driver.probes_due() == {"raylet", "plasma", "gcs", "dashboard"}
+
+
+def test_a_component_in_disk_sleep_is_waited_for_and_not_taken_for_dead(tmp_path):
+    driver, context, _ = fake_driver(tmp_path, head=True, state=RayState())
+    asleep = [GCS._replace(argv=["[gcs_server]"], readable=False), RAYLET]
+    looks = iter([asleep, asleep, [GCS, RAYLET._replace(argv=["[raylet]"], readable=False)]])
+    context.members = lambda: next(looks, [GCS, RAYLET])
+    asyncio.run(driver.probe("start"))
+    assert (context.ended, context.tracked) == (None, {GCS.pid: "gcs", RAYLET.pid: "raylet"})
+
+
+def heal(driver):
+    [name] = [name for name in driver.probes_due() if name.startswith("heal")]
+    asyncio.run(driver.probe(name))
+
+
+def test_a_heads_raylet_is_started_again_after_its_workers_with_a_new_id(tmp_path):
+    driver, context, cluster = fake_driver(tmp_path, head=True)
+    context.processes.remove(RAYLET)
+    assert asyncio.run(driver.judge(exited("raylet", signal=9))) is None
+    assert (context.service.ready, driver.parts()) == (False, {"gcs": "up", "raylet": "restarting"})
+    heal(driver)
+    assert cluster.calls == ["unregister"]
+    assert (WORKER.pid, signal.SIGTERM) in context.signals
+    assert context.processes == [GCS]
+    [(label, generation, argv)] = context.started
+    assert (label, generation, argv[:-1]) == ("raylet", 1, tuple(RAYLET.argv[:-1]))
+
+    driver.on_started({"label": "raylet", "process": [7, 8], "at": 0})
+    assert argv[-1] == f"--node_id={context.state.ray.raylet.node_id}" != RAYLET.argv[-1]
+    assert (context.service.pid, context.service.restarts) == (7, 1)
+    assert "join" in driver.probes_due()
+
+
+@pytest.mark.parametrize("trouble", ["head away", "head replaced", "old keeper"])
+def test_a_workers_raylet_that_cannot_be_healed_ends_the_run(tmp_path, trouble):
+    driver, context, cluster = fake_driver(tmp_path)
+    cluster.away, context.keeper_starts = trouble == "head away", trouble != "old keeper"
+    if trouble == "head replaced":
+        cluster.entry = replace(cluster.entry, id="cd" * 28)
+    ended = asyncio.run(driver.judge(exited("raylet", code=1)))
+    assert (ended.cause, context.state.ray.healing) == ("the raylet exited with code 1", {})
+
+
+def test_a_head_that_is_drained_from_outside_keeps_its_gcs_and_no_raylet(tmp_path):
+    driver, context, cluster = fake_driver(tmp_path, head=True)
+    cluster.entry = replace(cluster.entry, state="dead", death_reason=3)
+    assert asyncio.run(driver.judge(exited("raylet", code=0))) is None
+    assert "the GCS lives on" in context.service.why_not
+    assert (driver.probes_due(), driver.parts()["raylet"]) == ({"gcs"}, "down")
 
 
 def test_a_head_without_a_gcs_has_crashed(tmp_path):
@@ -57,7 +108,8 @@ def test_the_gcs_is_told_of_a_workers_killed_raylet(tmp_path):
 
 @pytest.mark.parametrize(("reason", "kind"), [(3, Kind.DRAINED), (1, Kind.CRASHED)])
 def test_a_raylet_that_exits_0_was_drained_only_if_the_gcs_says_so(tmp_path, reason, kind):
-    driver, _, cluster = fake_driver(tmp_path)
+    driver, context, cluster = fake_driver(tmp_path)
+    context.keeper_starts = False
     cluster.entry = replace(cluster.entry, state="dead", death_reason=reason)
     assert asyncio.run(driver.judge(exited("raylet", code=0))).kind is kind
 

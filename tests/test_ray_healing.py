@@ -14,8 +14,6 @@ import rays
 from harness import SLEEP, cgroup_trouble, holds_for, is_alive, kill, python, strangers, wait_for
 from nodectl.host import cgroups
 
-pytestmark = pytest.mark.ray
-
 NO_TOKEN = {"RAY_AUTH_MODE": "disabled"}
 LESSER = ["dashboard", "autoscaler", "log-monitor", "client-server"]
 COUNT = """
@@ -124,6 +122,7 @@ def test_each_component_of_a_head_heals_and_the_cluster_keeps_its_work(nodes):
     assert not list(sockets.iterdir())
 
 
+@pytest.mark.ray
 def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(node):
     deploy = {"type": "oneshot", "command": ["sh", "-c", "echo >> deployed"]}
     table = {"args": rays.SMALL_HEAD, "live": rays.QUICK_PROBES}
@@ -161,6 +160,7 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
     assert node.service("beside")["restarts"] == 0
 
 
+@pytest.mark.ray
 @pytest.mark.release
 def test_a_heads_raylet_comes_back_on_any_release(node):
     rays.private(node)("start")
@@ -168,10 +168,10 @@ def test_a_heads_raylet_comes_back_on_any_release(node):
     kill(node.service("ray")["pid"])
     node.wait("ray", 60, restarts=1, ready=True)
     assert rays.runs_a_task(node)
-    version = subprocess.check_output([rays.RAY_BIN / "ray", "--version"], text=True)
-    assert is_alive(gcs) == ("version 2.9." not in version)
+    assert is_alive(gcs) == (rays.version() > (2, 9))
 
 
+@pytest.mark.ray
 def test_the_sockets_and_the_session_that_another_machine_may_use_are_left(node):
     rays.private(node)("start")
     session = Path(node.status()["ray"]["session_dir"])
@@ -184,6 +184,7 @@ def test_the_sockets_and_the_session_that_another_machine_may_use_are_left(node)
     assert node.json("prune")[0]["removed"]
 
 
+@pytest.mark.workloads
 def test_a_ray_that_leaves_our_cgroup_is_noticed_and_still_stopped(nodes, folder):
     if trouble := cgroup_trouble():
         pytest.skip(trouble)

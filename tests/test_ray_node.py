@@ -41,8 +41,8 @@ def test_a_bare_start_gives_a_private_head_that_ray_init_finds(nodes):
     assert {finding["level"] for finding in node.json("doctor")} <= {"ok", "warning"}
 
     kill(roles["log-monitor"]["pid"])
-    wait_for(lambda: node.status()["degraded"])
-    assert "log-monitor was killed by SIGKILL" in node("status").stdout
+    wait_for(lambda: node.status()["ray"]["restarts"]["log-monitor"])
+    assert "log-monitor was killed by SIGKILL" in node("why").stdout
     assert node.http("/readyz")[0] == 200
 
     node("stop")
@@ -212,7 +212,7 @@ def test_rounds_on_the_same_ports_each_run_a_task(node):
         assert not strangers()
 
 
-def test_a_head_whose_raylet_exits_0_is_restarted_and_why_says_what_was_lost(node):
+def test_a_heads_raylet_that_exits_0_is_healed_and_why_says_what_went_with_its_gcs(node):
     rays.private(node)("start")
     before = node.status()["ray"]
     kill(node.status()["pids"]["daemon"])
@@ -222,9 +222,13 @@ def test_a_head_whose_raylet_exits_0_is_restarted_and_why_says_what_was_lost(nod
     last = node.wait("ray", 90, restarts=1, ready=True)["last_exit"]
     assert (last["code"], last["kind"]) == (0, "crashed")
     said = node("why", "ray").stdout
-    assert "the raylet exited with code 0; the cluster's state goes with" in said
+    assert "the raylet exited with code 0" in said
     assert "raylet.out:" in said
     assert "SIGTERM" in said.partition("raylet.out:")[2]
+    assert node.status()["ray"]["session_dir"] == before["session_dir"]
+    kill(*node.pids(role="gcs"))
+    node.wait("ray", 90, restarts=2, ready=True)
+    assert "not sent by nodectl; the cluster's state goes with" in node("why", "ray").stdout
     after = node.status()["ray"]
     assert after["address"] == before["address"]
 
@@ -316,6 +320,16 @@ def test_a_pinned_port_that_is_taken_is_named_with_its_holder(nodes):
         said = node("start", "--head", code=1).stderr
     assert f"port 6379 (--port): Address already in use by pid {os.getpid()}" in said
     assert not strangers()
+
+
+def test_worker_ports_that_are_all_taken_are_refused_by_name(nodes):
+    node = nodes(env={"RAY_AUTH_TOKEN": "0123456789abcdef"})
+    ranges = ["--min-worker-port=10002", "--max-worker-port=10003"], ["--worker-port-list=10003"]
+    with socket.create_server(("127.0.0.1", 10002)), socket.create_server(("", 10003)):
+        for flags in ranges:
+            said = node("start", "--head", *flags, code=1).stderr
+            assert "every port for Ray's workers is taken" in said
+            assert f"by pid {os.getpid()}" in said
 
 
 def test_a_helper_that_dies_during_the_start_makes_the_node_degraded(node):

@@ -42,6 +42,8 @@ class BecameReady(RunEvent, frozen=True):
 
 class BecameUnready(RunEvent, frozen=True):
     why: str
+    outside: bool = False
+    """Whether it only waits for something beyond this node."""
 
 
 class Ended(RunEvent, frozen=True):

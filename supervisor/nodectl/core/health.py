@@ -71,7 +71,7 @@ def detail(node: Node, runs: Runs, service: Service) -> str:
 def only_waits_outside(node: Node) -> bool:
     """Return whether all that is not ready waits for something beyond this node, such as a head."""
     services = [s for s in node.services.values() if s.wanted]
-    delayed = {s.spec.group for s in services if s.preparing and s.why_not}
+    delayed = {s.spec.group for s in services if s.has_run and s.why_not and s.outside}
     graph = order.graph(s.spec for s in services)
     return bool(delayed) and all(
         s.ready

@@ -135,6 +135,8 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     checks: dict[str, Check] = {}
     listing: Listing = Listing()
     store: StoreUsage | None = None
+    standby: bool = False
+    """The GCS is passive, and waits to become the leader."""
     drained_outside: bool = False
     """Somebody else has asked Ray to drain this node."""
 

@@ -57,6 +57,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     was_ready: bool = False
     why_not: str = ""
     """Why it is not ready, where the phase does not say."""
+    outside: bool = False
+    """Whether that is a wait for something beyond this node, such as a head."""
 
     number: int = 0
     """The number of the current run, or of the last."""
@@ -150,7 +152,7 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
 def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
     match event:
         case e.Delayed(why=why) if service.preparing:
-            return replace(service, why_not=why), []
+            return replace(service, why_not=why, outside=True), []
         case e.Prepared() if service.preparing:
             service = replace(service, preparing=False, began=now, why_not="")
             return _enter(service, Phase.STARTING, now), [e.Launch(service.run)]
@@ -163,8 +165,8 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
             return replace(service, pid=pid, last_exit=ended, restarts=restarts), []
         case e.BecameReady(epoch=epoch) if service.serving:
             return _enter(_ready(service, epoch), Phase.RUNNING, now), []
-        case e.BecameUnready(why=why) if service.serving:
-            return replace(service, ready=False, why_not=why), []
+        case e.BecameUnready(why=why, outside=outside) if service.serving:
+            return replace(service, ready=False, why_not=why, outside=outside), []
         case e.Ended(exit=ended):
             return _sweep(service, ended, now)
         case e.Drained() if service.stop_plan and service.phase is Phase.DRAINING:

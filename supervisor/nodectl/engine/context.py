@@ -49,6 +49,8 @@ class Context:
         self.run = service.run
         self.keeper = KeeperHandle(shared.keepers, shared.keepers.request(self.run, service.spec))
         self.fed_watchdog = False
+        self.closed = False
+        """The run is over. A call to Ray that outlasts it must not bring its record back."""
         self._shared = shared
         self._service = service
         self._on_change = on_change
@@ -69,7 +71,7 @@ class Context:
         return self._shared.storage.state.runs.get(str(self.run), _BLANK)
 
     def save(self, state: Run) -> None:
-        if state != self.state:
+        if state != self.state and not self.closed:
             self._shared.storage.state.runs[str(self.run)] = state
             self._shared.storage.touch()
             self._shared.changes.announce()

@@ -100,7 +100,7 @@ class Runner:
                 self._report(effect)
 
     def close(self) -> None:
-        self._probing = False
+        self.context.closed, self._probing = True, False
         self._update_probes()
         for task in self._tasks.values():
             task.cancel()

@@ -90,7 +90,8 @@ class Checks:
             elif name == "gcs":
                 await self._ask_gcs(timeout)
             else:
-                await ray.gcs.check_tables(timeout)
+                leads = await ray.gcs.check_tables(timeout)
+                ray.save(replace(ray.state, standby=not leads))
         except CallError as error:
             return str(error)
         return None

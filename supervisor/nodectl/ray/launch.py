@@ -12,8 +12,7 @@ from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Kind
-from nodectl.core.ray import interrupt
-from nodectl.core.ray import health, sizes
+from nodectl.core.ray import health, interrupt, sizes
 from nodectl.engine.driver import Command, RefusedError
 from nodectl.ray import ports
 from nodectl.ray.ports import Claims

@@ -19,6 +19,7 @@ from nodectl.ray.messages import CLASSES
 from nodectl.ray.settings import Settings
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+_PASSIVE = "passive (read-only) mode"
 _WORKER_ID_SIZE = 28
 _LAST_RESULT_INDEX = 100_000_000
 """An object's id ends with an index. A task's results are numbered first, then what it puts."""
@@ -157,10 +158,17 @@ class Gcs(Peer):
         if answer.status != HealthStatus.SERVING:
             raise CallError("it is not serving")
 
-    async def check_tables(self, timeout: float) -> None:
+    async def check_tables(self, timeout: float) -> bool:
+        """Have the GCS look up a key. Return False if it is a standby, which refuses to."""
         # The list of nodes comes from memory. A key is looked up where the tables are stored.
         key = CLASSES["Key"](key=b"nodectl")
-        await self._ray("InternalKVGcsService/InternalKVExists", "Outcome", timeout, key)
+        try:
+            await self._ray("InternalKVGcsService/InternalKVExists", "Outcome", timeout, key)
+        except CallError as error:
+            if _PASSIVE not in str(error):
+                raise
+            return False
+        return True
 
     async def nodes(self, timeout: float) -> list[NodeInfo]:
         """Return every entry. This grows with the cluster, so it must not be repeated."""

@@ -95,7 +95,7 @@ class RayRun:
     def report_readiness(self) -> None:
         context, now = self.context, time.monotonic()
         if why := health.why_not_ready(self.state, self.setup, now):
-            context.post(e.BecameUnready(context.run, why))
+            context.post(e.BecameUnready(context.run, why, outside=self.state.standby))
         elif health.is_ready(self.state, self.setup, now):
             # A cluster keeps the name of its session for as long as it keeps its state.
             context.post(e.BecameReady(context.run, os.path.basename(self.state.session or "")))
@@ -104,7 +104,8 @@ class RayRun:
         """Say, once, that a head which is being stopped still has worker nodes."""
         if self.setup.is_head and self.state.raylet and not self.state.counted_workers:
             self.save(replace(self.state, counted_workers=True))
+            own_id = self.node_id  # The run may be over before the answer comes.
             nodes = await self.gcs.nodes(CALL_TIMEOUT)
-            if others := sum(node.state != "dead" and node.id != self.node_id for node in nodes):
+            if others := sum(node.state != "dead" and node.id != own_id for node in nodes):
                 attached = text.counted(others, "worker node")
                 self.context.record("warning", f"this is the head, with {attached} still attached")

@@ -152,6 +152,8 @@ def why_not_ready(ray: RayState, setup: Setup, now: float) -> str | None:
         return f"the raylet {ray.lost['raylet']}"
     if found := failing(ray):
         return _trouble(ray, setup, [n for n in found if _DEPENDS_ON.get(n) not in found], now)
+    if ray.standby:
+        return "this head is a standby, and takes no work until its GCS becomes the leader"
     if not ray.listing.alive:
         return "the cluster does not list this node as alive"
     return "it is being drained from outside" if ray.drained_outside else None
