@@ -100,9 +100,6 @@ def test_each_component_of_a_head_heals_and_the_cluster_keeps_its_work(nodes):
     """
     with rays.driver(head, app) as job:
         assert rays.output(job, 150) == "served"
-    client = "import ray; ray.init('ray://127.0.0.2:10001')\n"
-    client += "print(ray.get(ray.remote(lambda: 0).remote()))"
-    assert subprocess.check_output(python(client), env=head.env, timeout=120).split()[-1] == b"0"
 
     os.kill(head.pids(role="log-monitor")[0], signal.SIGSTOP)
     await_healed(head, "log-monitor", 2)
@@ -142,6 +139,10 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
         assert rays.output(job) == "finished"
     await_healed(node, "raylet")
     assert "-agent has not answered" in node("why").stdout
+    await_healed(node, "client-server")
+    client = "import ray; ray.init('ray://127.0.0.1:10001')\n"
+    client += "print(ray.get(ray.remote(lambda: 0).remote()))"
+    assert subprocess.check_output(python(client), env=node.env, timeout=120).split()[-1] == b"0"
 
     status = node.status()["ray"]
     drain = ["drain-node", f"--address={status['address']}", "--node-id", status["node_id"]]
