@@ -75,6 +75,8 @@ def test_a_stock_grpc_client_can_check_and_watch_across_a_new_daemon(node):
 
         kill(status["pids"]["daemon"])
         assert node.status()["endpoints"] == status["endpoints"]
+        with contextlib.suppress(grpc.RpcError):
+            ask(health.Check, "")  # Only by using it does grpcio 1.60 find a connection closed.
         watch = ask(health.Watch, "")
         assert next(watch).status == Reply.SERVING
         node.client.stop("one")

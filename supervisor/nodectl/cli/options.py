@@ -19,7 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def duration(value: object) -> float:
     """Parse seconds. The help shows this function's name as the option's placeholder."""
-    return units.duration(value)
+    try:
+        return units.duration(value)
+    except ValueError as error:  # Of this, click 8.1 would show only the value.
+        raise click.BadParameter(str(error)) from None
 
 
 def reason(value: str) -> str:
@@ -36,7 +39,8 @@ def moment(value: str) -> float:
     try:
         clock = datetime.time.fromisoformat(f"0{value}" if value[1:2] == ":" else value)
     except ValueError:
-        raise ValueError(f'"{value}" is neither like "10m" nor like "2030-01-31 14:00"') from None
+        message = f'"{value}" is neither like "10m" nor like "2030-01-31 14:00"'
+        raise click.BadParameter(message) from None
     today = datetime.datetime.combine(datetime.date.today(), clock)
     return (today - datetime.timedelta(days=today.timestamp() > time.time())).timestamp()
 
