@@ -44,21 +44,12 @@ trap 'exit 143' TERM
 nodectl start --head --port="$port" --include-dashboard=false "${ray_flags[@]}"
 export RAY_ADDRESS=$head:$port
 
-# `run`, since Slurm ends a step's processes with the step. It stays until `nodectl stop`.
-on_workers nodectl run --address="$RAY_ADDRESS" "${ray_flags[@]}" &
-
-joined() {
-  nodectl nodes --json | python -c 'import json, sys
-print(sum(node["state"] == "alive" for node in json.load(sys.stdin)["nodes"]))'
-}
-deadline=$((SECONDS + 300))
-until [[ $(joined) == "$SLURM_JOB_NUM_NODES" ]]; do
-  if ((SECONDS > deadline)) || ! kill -0 $! 2>/dev/null; then
-    echo "not all nodes joined the cluster" >&2
-    exit 1
-  fi
-  sleep 1
-done
+if ((workers > 0)); then
+  # `run`, since Slurm ends a step's processes with the step. It stays until `nodectl stop`.
+  on_workers nodectl run --address="$RAY_ADDRESS" "${ray_flags[@]}" &
+  nodectl nodes --wait "$SLURM_JOB_NUM_NODES" --timeout 5m &
+  wait -n # For whichever ends first, so that a worker that cannot start ends the job at once.
+fi
 
 # In the background, since bash runs no trap while it waits for a command in the foreground.
 "$@" &

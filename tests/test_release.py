@@ -338,6 +338,20 @@ def test_start_adopts_the_services_of_a_dead_launcher(release, node):
     assert_stopped_cleanly(node, before, node.json("stop", "--reason", "done"))
 
 
+def test_upgrade_takes_over_a_node_whose_installation_was_removed(release, node, folder):
+    link = folder / "removed"
+    link.symlink_to(release.parent.parent)
+    node.program = release
+    node.configure(api=SLEEP)
+    node("start", under=[link / "bin/python"])
+    node.program, before = NODECTL, node.status()
+    link.unlink()
+    kill(before["pids"]["daemon"])
+    assert "replacing it" in node("upgrade").stderr
+    assert_runs_todays_code(node)
+    assert node.service("api")["pid"] == before["services"][0]["pid"]
+
+
 def test_stop_alone_ends_the_services_of_a_dead_launcher(release, contained):
     node = contained
     start_with_a_past(release, node)

@@ -32,6 +32,7 @@ from nodectl.engine.views import Views
 from nodectl.host import journald, linux, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
+from nodectl.host.signals import TAKEN
 from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
 from nodectl.observers.outlet import Console, Outlet
@@ -81,7 +82,7 @@ class Daemon:
     async def run(self) -> int:
         engine, signals = self._engine, Signals(self._operations)
         await self._add_observers()
-        orphaned = engine.tasks.spawn(self._launcher.serve(signals.take))
+        orphaned = engine.tasks.spawn(self._launcher.serve(signals.take, signals.pass_on))
         await adoption.take_over(engine, self._handover, self._is_new, __version__, signals.take)
         for complaint in self._complaints:
             engine.recorder.warn(complaint)
@@ -157,6 +158,7 @@ def main() -> None:
         return
     gc.freeze()  # The modules stay, so no collection need look at them.
     linux.set_name("nodectl-daemon")
+    signal.pthread_sigmask(signal.SIG_BLOCK, TAKEN)  # Before any thread starts.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     uvloop.run(_serve(json.loads(os.environ.pop(protocol.HANDOVER))))

@@ -6,22 +6,33 @@ from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
 from nodectl.core import text
 from nodectl.lifecycle.answers import Amount
+from nodectl.lifecycle.cluster import await_nodes
 from nodectl.lifecycle.connection import Connection
 
 _BYTES = ("memory", "object_store_memory")
+_TIMEOUT = 120.0
 
 
 @click.command()
+@click.option("--wait", type=click.IntRange(1), metavar="N", help="Wait until N nodes are alive.")
+@click.option("--timeout", type=options.duration, help="How long to wait for them [2m].")
 @json_option
 @node_options
-def nodes(as_json: bool) -> None:
+def nodes(wait: int | None, timeout: float | None, as_json: bool) -> None:
     """Show the Ray cluster, one row a node. Resources are used/total.
 
     \b
     Example:
       nodectl nodes
+      nodectl nodes --wait 4 --timeout 5m
     """
-    cluster = Connection(options.target().folder).nodes()
+    daemon = Connection(options.target().folder)
+    if wait:
+        cluster = await_nodes(daemon, wait, _TIMEOUT if timeout is None else timeout)
+    elif timeout is None:
+        cluster = daemon.nodes()
+    else:
+        raise click.UsageError("--timeout needs --wait.")
     if as_json:
         render.say_json(cluster)
         return

@@ -204,7 +204,7 @@ def conclude(result: Result) -> int:
     if result["code"]:
         for report in result.get("failures", [])[:3]:
             click.echo("\n".join(failure(report)), err=True)
-        for fault in [*result.get("faults", []), result["message"]]:
+        for fault in [*result.get("faults", []), *result["message"].splitlines()]:
             complain(fault)
     return result["code"]
 

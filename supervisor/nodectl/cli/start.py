@@ -124,8 +124,9 @@ def run(
     """Run the node in the foreground, for systemd or a container.
 
     SIGTERM or Ctrl-C stops it, and a second Ctrl-C forces the stop. With a COMMAND, runs it
-    once the node is ready, then stops the node and exits with the command's code. With
-    --no-wait, a service that fails its first launch is retried and does not end the node.
+    once the node is ready, then stops the node and exits with the command's code. Ctrl-C and
+    signals such as SIGUSR1 then go to the command. With --no-wait, a service that fails its
+    first launch is retried and does not end the node.
 
     \b
     Example:

@@ -20,7 +20,7 @@ def upgrade(as_json: bool) -> int:
     Example:
       pip install --upgrade . && nodectl upgrade
     """
-    result = upgrading.upgrade(Connection(options.target().folder))
+    result = upgrading.upgrade(Connection(options.target().folder), render.complain)
     if as_json:
         render.say_json(result)
     elif not result["code"]:

@@ -46,12 +46,14 @@ class LauncherConnection:
         self.send(request)
         return self._spawns[request["run"]]
 
-    async def serve(self, on_signal: Callable[[str], None]) -> None:
+    async def serve(self, on_signal: Callable[[str], None], pass_on: Callable[[int], None]) -> None:
         """Handle the launcher's messages until it is dead."""
         message: FromLauncher
         async for message in _lines(self._reader):
             if message["type"] == "signal":
                 on_signal(message["name"])
+            elif message["type"] == "pass_on":
+                pass_on(message["signal"])
             elif message["type"] == "spawned":
                 reply = self._spawns.pop(message["run"])
                 if not reply.done():

@@ -176,6 +176,7 @@ class KeeperHandle:
         earlier = began["remains"] if began else None
         # A dead keeper's children go to the launcher that forked it, so all of them can be found.
         caught = keepers.sole_reaper and self.request["run"] not in keepers.inherited
+        in_job = (earlier or began).get("in_job", False) if began else self.request["attached"]
         return {
             **self.request,
             "cgroup": origin["cgroup"],
@@ -184,6 +185,7 @@ class KeeperHandle:
             "remains": {
                 "leader": earlier["leader"] if earlier else began.get("leader") if began else None,
                 "reaper": keepers.launcher_identity if keepers.sole_reaper else None,
-                "proved": bool(origin["cgroup"] or (self.proved and caught)),
+                "proved": bool(origin["cgroup"] or (self.proved and caught and not in_job)),
+                "in_job": in_job,
             },
         }

@@ -50,8 +50,7 @@ def members(keeper: KeeperHandle, children: Children | None = None) -> list[Proc
     if not ((began := keeper.began) and procfs.find(began["keeper"])):
         return []
     if remains := began["remains"]:
-        leader, reaper = remains["leader"], remains["reaper"]
-        return Remains(began["cgroup"], leader, began["marker"], keeper.fifo, reaper).members()
+        return Remains(began["cgroup"], began["marker"], keeper.fifo, remains).members()
     pid = began["keeper"][0]
     found = procfs.descendants(pid) if children is None else procfs.below(pid, children)
     return [process for process in found if process.alive]

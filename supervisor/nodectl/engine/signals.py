@@ -4,9 +4,11 @@ import asyncio
 import signal
 
 from nodectl.core import events as e
+from nodectl.core import text
 from nodectl.core.order import StopRequest
 from nodectl.engine.operations import Operations
-from nodectl.host.launcher import SIGNALS
+from nodectl.host import procfs
+from nodectl.store.history import Event
 
 
 class Signals:
@@ -25,12 +27,24 @@ class Signals:
         self._engine.post(e.ShutdownAsked(StopRequest(name, grace=0.0 if force else None)))
         self._engine.storage.save()
 
+    def pass_on(self, number: int) -> None:
+        """Send a signal to the COMMAND of `run`, if that is running."""
+        self._engine.tasks.spawn(self._pass_on(number))
+
+    async def _pass_on(self, number: int) -> None:
+        engine, outcome = self._engine, "ignored, since no COMMAND of `run` is running"
+        await engine.changes.until(lambda: engine.resumed)
+        for context in (runner.context for runner in engine.runners.values()):
+            leader = context.keeper.began and context.keeper.began.get("leader")
+            if context.service.spec.attached and leader and procfs.send_signal(leader, number):
+                outcome = "passed on to the command"
+        engine.recorder.add(Event("notice", None, f"{text.signal_name(number)} was {outcome}"))
+
     def listen(self) -> None:
         """Take the daemon's own signals from now on, and any SIGHUP that no daemon has acted on."""
         for signum in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(signum, self.take, signum.name)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
         if hangups := self._engine.launcher.hello.get("hangups"):
             self._engine.tasks.spawn(self._reload(hangups))
 

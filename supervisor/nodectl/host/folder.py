@@ -4,11 +4,22 @@ import contextlib
 import fcntl
 import os
 import re
+import signal
 import socket
 from collections.abc import Iterator
 
-from nodectl.host import procfs, records
+from nodectl.host import procfs, records, signals
 from nodectl.host.protocol import Identity
+
+
+class UnfitError(OSError):
+    """The state folder's file system lacks something, as some that are shared do."""
+
+    def __init__(self, path: str, kind: str, cause: OSError) -> None:
+        super().__init__(
+            f"the state folder {path} cannot hold {kind}: {cause.strerror}"
+            " (choose one on a local disk with --state-dir or NODECTL_STATE_DIR)"
+        )
 
 
 class Folder:
@@ -19,6 +30,7 @@ class Folder:
         self.control = f"{path}/control.sock"
         self.node = f"{path}/node.json"
         self.unit = f"{path}/unit.json"
+        self.successor = f"{path}/successor.json"
         self.sessions = f"{path}/ray-sessions"
         self.events = f"{path}/events.jsonl"
         self.own_log = f"{path}/nodectl.log"
@@ -51,20 +63,40 @@ class Folder:
         fd = records.private(self.lock, os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except OSError as error:
             os.close(fd)
-            return None
+            if isinstance(error, BlockingIOError):
+                return None
+            raise UnfitError(self.path, "a lock", error) from None
         return fd
 
     def is_locked(self) -> bool:
         try:
             with open(self.lock, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return True
+                except OSError as error:
+                    raise UnfitError(self.path, "a lock", error) from None
         except (FileNotFoundError, NotADirectoryError):
             pass
         return False
+
+    def try_special_files(self) -> None:
+        """Raise `UnfitError` unless FIFOs and sockets work here. Call it with the lock held."""
+        path, kind = f"{self.runs}/trial", "a FIFO"
+        try:
+            records.remove(path)
+            os.mkfifo(path, 0o600)
+            os.close(os.open(path, os.O_RDWR))
+            kind = "a socket"
+            with listen(path), socket.socket(socket.AF_UNIX) as client, _short(path) as address:
+                client.connect(address)
+        except OSError as error:
+            raise UnfitError(self.path, kind, error) from None
+        finally:
+            records.remove(path)
 
     def holders(self) -> list[Identity]:
         """Return the launcher and then its daemon, to signal them when they do not answer."""
@@ -85,6 +117,26 @@ class Folder:
         """Return whether the launcher is a `nodectl run`, as under systemd or in a container."""
         return b"foreground" in procfs.read_file(self.lock)
 
+    def nudge(self) -> None:
+        """Wake a frozen launcher, and have it replace a silent daemon sooner than usual."""
+        # The launcher of nodectl 0.1 takes SIGUSR1 for this. Later ones say so in the lock.
+        is_later = signals.NUDGE.name.encode() in procfs.read_file(self.lock)
+        for launcher in self.holders()[:1]:
+            procfs.send_signal(launcher, signal.SIGCONT)
+            procfs.send_signal(launcher, signals.NUDGE if is_later else signal.SIGUSR1)
+
+    def offer_successor(self, python: str) -> None:
+        """Name an interpreter for the launcher to move to, if it cannot start a daemon."""
+        records.write(self.successor, {"python": python})
+
+    def take_successor(self) -> str | None:
+        try:
+            return (records.read(self.successor) or {}).get("python")
+        except records.UnreadableError:
+            return None
+        finally:
+            records.remove(self.successor)
+
     def has_leftovers(self) -> bool:
         """Return whether state or runs are stored. A clean stop leaves neither."""
         return os.path.exists(self.node) or bool(self.known_runs())
@@ -95,7 +147,7 @@ class Folder:
 
 def sign_lock(fd: int, pids: list[int], foreground: bool) -> None:
     holders = [f"{pid}:{started}" for pid, started in map(procfs.identify, pids)]
-    words = [procfs.boot(), *holders, "foreground" if foreground else ""]
+    words = [procfs.boot(), *holders, signals.NUDGE.name, "foreground" if foreground else ""]
     with contextlib.suppress(OSError):
         os.pwrite(fd, " ".join(words).ljust(255).encode() + b"\n", 0)
 

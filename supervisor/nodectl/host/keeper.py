@@ -68,8 +68,7 @@ class Keeper:
         request = self._request
         if not (remains := request["remains"]):
             return Descendants(request["cgroup"])
-        leader, fifo = remains["leader"], self._folder.fifo(self._run)
-        return Remains(request["cgroup"], leader, request["marker"], fifo, remains["reaper"])
+        return Remains(request["cgroup"], request["marker"], self._folder.fifo(self._run), remains)
 
     def run(self) -> None:
         linux.set_name("nodectl-keeper")
@@ -119,6 +118,7 @@ class Keeper:
             "marker": request["marker"],
             "remains": request["remains"],
             "starts": bool(request["log"]) and not request["remains"],
+            "in_job": request.get("in_job", False),
         }
         self._journal(began)
         if request["stop"]:

@@ -20,7 +20,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from nodectl.host import cgroups, linux, notify, procfs, records
+from nodectl.host import cgroups, linux, notify, procfs, records, signals
 from nodectl.host.channel import Channel, Poller
 from nodectl.host.folder import Folder, listen, sign_lock
 from nodectl.host.keeper import Keeper
@@ -34,8 +34,7 @@ from nodectl.host.protocol import (
     ToLauncher,
     Upgrade,
 )
-
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+from nodectl.host.signals import Meaning
 
 _BOOT_ATTEMPTS = 3
 _PROVEN_AFTER = 3.0
@@ -82,13 +81,15 @@ class Launcher:
         self._budget = _DEFAULT_BUDGET
         self._kill_at = math.inf
         self._after_daemon: Exit | Upgrade | None = None
-        self._had_terminal = _has_terminal()
+        self._signals = signals.Receiver()
+        self._for_command: list[int] = []
+        self._interrupted = False
+        """Whether a Ctrl-C went to the COMMAND alone."""
 
     def run(self) -> NoReturn:
         linux.set_name("nodectl-launch")
         linux.become_subreaper()
         linux.raise_file_limit()
-        signals = linux.signal_pipe(signal.SIGCHLD, *SIGNALS)
         if self._handover["sole_reaper"] is None:
             # PID 1 inherits the orphans of `kubectl exec`, and `exec nodectl` a shell's children.
             self._handover["sole_reaper"] = os.getpid() != 1 and not self._reap()
@@ -109,7 +110,7 @@ class Launcher:
                     fed_at = now
                 wake_at = min(wake_at, fed_at + watchdog / 4)
             poller = Poller()
-            poller.on(signals, lambda: self._take_signals(os.read(signals, 4096)))
+            poller.on(self._signals.fd, self._take_signals)
             if self._channel and self._channel.open:
                 poller.on_channel(self._channel, self._obey)
             # Wait in short turns. A turn that took longer means that we were frozen too, and
@@ -141,10 +142,11 @@ class Launcher:
             argv, env = command(sys.executable, "nodectl.daemon", handover)
             try:
                 # Its own process group keeps a terminal's Ctrl-C for us alone.
-                self._daemon = os.posix_spawn(argv[0], argv, env, setpgroup=0, setsigmask=SIGNALS)
+                self._daemon = os.posix_spawn(argv[0], argv, env, setpgroup=0)
             except OSError as error:
                 ours.close()
-                self._daemon_ended(f"could not be started: {error}")
+                remedy = "`nodectl upgrade` moves the node to another installation"
+                self._daemon_ended(f"could not be started: {error} ({remedy})")
                 return
         _sign(self._handover, self._daemon)
         self._channel = Channel(ours)
@@ -159,6 +161,7 @@ class Launcher:
             }
         )
         self._replaced = None
+        self._pass_on()
 
     def _daemon_ended(self, how: str, killed: bool = False) -> None:
         if self._channel:
@@ -178,7 +181,10 @@ class Launcher:
         self._boot_at = time.monotonic() + min(0.2 * self._failed_boots, 5.0)
         if self._failed_boots < _BOOT_ATTEMPTS:
             return
-        if python := self._handover["fallback"]:
+        if python := self._folder.take_successor():
+            _complain(f"moving to {python}")
+            self._after_daemon = {"type": "upgrade", "python": python, "back": True}
+        elif python := self._handover["fallback"]:
             _complain(f"the upgrade failed; going back to {python}")
             self._after_daemon = {"type": "upgrade", "python": python, "back": True}
         elif not (self._served or self._keepers):
@@ -207,25 +213,48 @@ class Launcher:
             case "exit" | "upgrade":
                 self._after_daemon = message
 
-    def _take_signals(self, numbers: bytes) -> None:
-        for number in numbers:
-            name = signal.Signals(number).name
-            if number == signal.SIGCHLD:
-                continue
-            if number == signal.SIGUSR1:  # From a `stop` that gets no answer.
-                if self._phase is _Phase.SERVING:
-                    self._phase = _Phase.SUSPECTED
-                continue
-            if number == signal.SIGHUP and self._had_terminal and not _has_terminal():
-                name = "a closed terminal"
-            if name == "SIGHUP":
-                self._count_hangups(1)
-            else:
-                self._handover["asked"] = [*self._handover["asked"], name][-8:]
-                if self._kill_at == math.inf:
-                    self._kill_at = time.monotonic() + self._budget + _Phase.SERVING.value
-            if self._channel:
-                self._channel.send({"type": "signal", "name": name})
+    # Signals
+
+    def _take_signals(self) -> None:
+        for number, meaning in self._signals.read():
+            match meaning:
+                case Meaning.NUDGE:
+                    self._boot_at = 0.0
+                    if self._phase is _Phase.SERVING:
+                        self._phase = _Phase.SUSPECTED
+                case Meaning.FOR_COMMAND:
+                    self._for_command.append(number)
+                    self._pass_on()
+                case Meaning.RELOAD:
+                    self._count_hangups(1)
+                    self._tell_signal("SIGHUP")
+                case Meaning.CLOSED_TERMINAL:
+                    self._ask_to_stop("a closed terminal")
+                case Meaning.TYPED if self._command_has_keys():
+                    self._interrupted |= number == signal.SIGINT
+                case Meaning.TYPED if self._interrupted:
+                    self._ask_to_stop("SIGINT")  # The one that ended the COMMAND counts as first.
+                    self._ask_to_stop(signal.Signals(number).name)
+                case Meaning.TYPED | Meaning.STOP:
+                    self._ask_to_stop(signal.Signals(number).name)
+
+    def _command_has_keys(self) -> bool:
+        """Return whether it is for the COMMAND to decide what a Ctrl-C means."""
+        return self._handover.get("job_keeper") in self._keepers and self._kill_at == math.inf
+
+    def _ask_to_stop(self, name: str) -> None:
+        self._handover["asked"] = [*self._handover["asked"], name][-8:]
+        if self._kill_at == math.inf:
+            self._kill_at = time.monotonic() + self._budget + _Phase.SERVING.value
+        self._tell_signal(name)
+
+    def _tell_signal(self, name: str) -> None:
+        if self._channel:
+            self._channel.send({"type": "signal", "name": name})
+
+    def _pass_on(self) -> None:
+        while self._channel and self._for_command:
+            self._channel.send({"type": "pass_on", "signal": self._for_command.pop(0)})
 
     def _count_hangups(self, change: int) -> None:
         self._handover["hangups"] = self._handover.get("hangups", 0) + change
@@ -234,18 +263,21 @@ class Launcher:
 
     def _fork_keeper(self, request: Spawn) -> None:
         run, error = request["run"], None
+        request["in_job"] = request["attached"] and signals.has_terminal()
         try:
             if request["log"]:
                 self._hold_fifo(run)
             with listen(self._folder.keeper_socket(run)) as listener:
-                # Blocked until the keeper ignores them: our handlers would pass them on to us.
-                signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+                # A keeper must go on while its job is suspended.
+                signal.pthread_sigmask(signal.SIG_BLOCK, signals.JOB_CONTROL)
                 try:
                     if (pid := os.fork()) == 0:
                         self._become_keeper(request, listener)
                 finally:
-                    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.JOB_CONTROL)
             self._keepers.add(pid)
+            if request["in_job"]:
+                self._handover["job_keeper"] = pid
         except OSError as failure:
             error = f"cannot start a keeper: {failure}"
         if self._channel:
@@ -261,10 +293,10 @@ class Launcher:
     def _become_keeper(self, request: Spawn, listener: socket.socket) -> NoReturn:
         code = 1
         try:
-            signal.set_wakeup_fd(-1)
-            os.setpgid(0, 0)
-            for signum in (*SIGNALS, signal.SIGTTOU):
-                signal.signal(signum, signal.SIG_IGN)
+            # A parent outside the group would make the kernel think that a shell tends the job.
+            # Where none does, as in `docker run -it`, Ctrl-Z would then suspend it for good.
+            if not request["in_job"]:
+                os.setpgid(0, 0)
             if not request["attached"]:  # So that no reader of our output waits for a keeper.
                 for fd in (0, 1):
                     os.dup2(os.open(os.devnull, os.O_RDWR), fd)
@@ -327,14 +359,12 @@ class Launcher:
         self._handover["upgraded"] = True
         self._handover["fallback"] = None if action.get("back") else sys.executable
         argv, env = command(action["python"], "nodectl.host.launcher", self._handover)
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait for our successor.
         for fd in self._handover["fifos"].values():
             os.set_inheritable(fd, True)
         try:
-            os.execve(argv[0], argv, env)
+            os.execve(argv[0], argv, env)  # Signals stay blocked, and wait for our successor.
         except OSError as error:
             _complain(f"cannot upgrade: {error}")
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def _exit(self, code: int) -> NoReturn:
         deadline = time.monotonic() + 0.5
@@ -343,19 +373,13 @@ class Launcher:
         if self._handover["cgroup"]:
             cgroups.remove_node(self._handover["cgroup"])
         records.remove(self._folder.control)
+        if self._interrupted and code == 128 + signal.SIGINT:
+            signals.die_of(signal.SIGINT)  # Or the script that called us would carry on.
         os._exit(code)
 
 
 def _sign(handover: Handover, *others: int) -> None:
     sign_lock(handover["fds"]["lock"], [os.getpid(), *others], handover["foreground"])
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
 
 
 def _complain(text: str) -> None:

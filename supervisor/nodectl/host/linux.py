@@ -5,6 +5,8 @@ import errno
 import os
 import resource
 import signal
+import struct
+from collections.abc import Collection
 
 _MFD_CLOEXEC = 1
 _PR_SET_NAME = 15
@@ -12,6 +14,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
 _SYS_CLOSE_RANGE = 436
+_SI_KERNEL = 0x80
+_SIGSET_SIZE = 128
+_SIGNALFD_INFO = struct.Struct("=I4xi116x")
 _ALL_DESCRIPTORS = (1 << 31) - 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -79,11 +84,12 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def reset_signals() -> None:
-    """Undo what exec would keep: ignored signals and the mask."""
+def reset_signals(keep: Collection[int]) -> None:
+    """Undo what exec would keep: the mask, and ignored signals other than those in `keep`."""
     signal.set_wakeup_fd(-1)
     for signum in _CATCHABLE:
-        _signal(signum, None)  # SIG_DFL. The signal module takes ten times as long.
+        if signum not in keep:
+            _signal(signum, None)  # SIG_DFL. The signal module takes ten times as long.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
@@ -98,3 +104,21 @@ def signal_pipe(*signums: int) -> int:
         signal.signal(signum, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signums)
     return read_end
+
+
+def signalfd(signums: Collection[int]) -> int:
+    """Block these signals, and return a descriptor for `read_signalfd`. Ignored ones come too."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signums)
+    mask = ctypes.create_string_buffer(_SIGSET_SIZE)
+    for signum in signums:
+        _checked(_libc.sigaddset(mask, int(signum)))
+    return _checked(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def read_signalfd(fd: int) -> list[tuple[int, bool]]:
+    """Return pending signals, each with whether the kernel sent it, as it does for a typed key."""
+    try:
+        data = os.read(fd, 64 * _SIGNALFD_INFO.size)
+    except BlockingIOError:
+        return []
+    return [(number, code == _SI_KERNEL) for number, code in _SIGNALFD_INFO.iter_unpack(data)]

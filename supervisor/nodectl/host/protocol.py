@@ -116,6 +116,8 @@ class Remains(TypedDict):
     """The launcher, if every orphan that it inherits is known to be ours."""
     proved: bool
     """Whether the new keeper is sure to find all processes of the run."""
+    in_job: NotRequired[bool]
+    """Whether the run may share its session with processes that are not ours."""
 
 
 class Spawn(TypedDict):
@@ -140,6 +142,9 @@ class Spawn(TypedDict):
     """Without a log, the end of the output comes back in `Ended`."""
     attached: bool
     """Whether the leader shares the launcher's standard streams."""
+    in_job: NotRequired[bool]
+    """Set by the launcher for an attached run at a terminal. Keeper and leader then stay in the
+    launcher's process group, which is the job that the shell and the terminal control."""
     discard_stdout: bool
     notify: bool
     """Whether the leader gets a NOTIFY_SOCKET."""
@@ -202,7 +207,7 @@ class Upgrade(TypedDict):
     type: Literal["upgrade"]
     python: str
     back: NotRequired[bool]
-    """Set by the launcher itself, when it undoes an upgrade that failed."""
+    """Set by the launcher itself, when there is no working interpreter to fall back on."""
 
 
 ToLauncher = Spawn | Alive | Notify | Budget | Stopping | Reloaded | Forget | Exit | Upgrade
@@ -230,13 +235,20 @@ class Signal(TypedDict):
     name: str
 
 
+class PassOn(TypedDict):
+    """The launcher has received a signal that is meant for the COMMAND of `run`."""
+
+    type: Literal["pass_on"]
+    signal: int
+
+
 class Spawned(TypedDict):
     type: Literal["spawned"]
     run: str
     error: str | None
 
 
-FromLauncher = Hello | Signal | Spawned
+FromLauncher = Hello | Signal | PassOn | Spawned
 
 
 # From a keeper to the daemon: the entries of its journal. A daemon that connects gets all of them
@@ -254,6 +266,7 @@ class Began(TypedDict):
     cgroup: str | None
     marker: str
     remains: Remains | None
+    in_job: NotRequired[bool]
     leader: NotRequired[Identity]
     """Added once the leader is forked."""
     starts: NotRequired[bool]
@@ -380,6 +393,8 @@ class Handover(TypedDict):
     inherited: list[str]
     """The runs that an earlier launcher began, whose orphans do not come to this one."""
     keepers: list[int]
+    job_keeper: NotRequired[int]
+    """The keeper of the run that is `in_job`."""
     fifos: dict[str, int]
     asked: list[str]
     """The stop signals so far, kept for a daemon that has not heard of them."""

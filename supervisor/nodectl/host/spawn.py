@@ -7,7 +7,7 @@ import resource
 import warnings  # noqa: F401  (os.execvpe would import it lazily)
 from collections.abc import Iterator, Sequence
 
-from nodectl.host import cgroups, linux, procfs
+from nodectl.host import cgroups, linux, procfs, signals
 from nodectl.host.protocol import Spawn
 
 
@@ -62,7 +62,8 @@ def _step(what: str) -> Iterator[None]:
 
 def _enter(request: Spawn, output: int | None, *keep_open: int) -> None:
     """Take on the session, cgroup, streams, limits, user and folder of the run."""
-    os.setsid()
+    if not request.get("in_job"):
+        os.setsid()
     if cgroup := request["cgroup"]:
         # Here and not from the parent afterwards: by then a grandchild could be outside.
         with _step(f"enter the cgroup {cgroup}"):
@@ -90,7 +91,7 @@ def _enter(request: Spawn, output: int | None, *keep_open: int) -> None:
             os.setuid(user["uid"])
     with _step(f"enter the folder {request['directory']}"):
         os.chdir(request["directory"])
-    linux.reset_signals()
+    linux.reset_signals(keep=signals.shields() if request["attached"] else ())
 
 
 def _drop_oom_protection() -> None:

@@ -3,9 +3,8 @@
 import contextlib
 import os
 
-from nodectl.host import cgroups, procfs
+from nodectl.host import cgroups, procfs, protocol
 from nodectl.host.procfs import Process
-from nodectl.host.protocol import Identity
 
 MARKER = "NODECTL_RUN"
 
@@ -36,34 +35,33 @@ class Remains(Descendants):
 
     A process is the run's if it is in the run's cgroup, is the recorded leader, carries the
     run's marker, writes to the run's FIFO, or was orphaned onto `reaper`. So is whatever
-    descends from such a process or shares its session, since a leader starts its own.
+    descends from such a process or shares its session, since a leader starts its own. A run that
+    is part of a terminal's job does not: its session is the user's shell's, and proves nothing.
     """
 
-    def __init__(
-        self,
-        cgroup: str | None,
-        leader: Identity | None,
-        marker: str,
-        fifo: str,
-        reaper: Identity | None,
-    ) -> None:
+    def __init__(self, cgroup: str | None, marker: str, fifo: str, known: protocol.Remains) -> None:
         super().__init__(cgroup)
-        self._known = {tuple(leader)} if leader else set()
+        self._known = {tuple(known["leader"])} if known["leader"] else set()
         self._marker = f"{MARKER}={marker}".encode()
         self._fifo = os.path.realpath(fifo)
-        self._reaper = reaper
+        self._reaper = known["reaper"]
+        self._in_job = known.get("in_job", False)
 
     def members(self) -> list[Process]:
-        ours = os.getsid(0)
-        table = [process for process in procfs.scan() if process.session != ours]
+        ours = os.getsid(0)  # The launcher's own children are in this session too.
+        table = [process for process in procfs.scan() if self._in_job or process.session != ours]
         in_cgroup = {process.identity for process in _in_cgroup(self.cgroup)}
         # If the reaper is alive after the scan, nobody had reused its PID during the scan.
         reaper = self._reaper[0] if self._reaper and procfs.find(self._reaper) else None
         proved = [
-            p for p in table if p.identity in in_cgroup or p.ppid == reaper or self._is_proved(p)
+            p
+            for p in table
+            if p.identity in in_cgroup
+            or (p.ppid == reaper and p.session != ours)
+            or self._is_proved(p)
         ]
-        sessions = {process.session for process in proved}
-        found = {process.pid: process for process in table if process.session in sessions}
+        sessions = set() if self._in_job else {process.session for process in proved}
+        found = {p.pid: p for p in [*proved, *(p for p in table if p.session in sessions)]}
         children = procfs.by_parent(table)
         for pid in list(found):
             found.update((process.pid, process) for process in procfs.below(pid, children))

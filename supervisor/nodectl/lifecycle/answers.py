@@ -190,6 +190,7 @@ class Result(TypedDict):
     faults: NotRequired[list[str]]
     seconds: NotRequired[float]
     warnings: NotRequired[list[str]]
+    version: NotRequired[str]
 
 
 # The lines before it

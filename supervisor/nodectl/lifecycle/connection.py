@@ -10,20 +10,25 @@ from typing import Any, NamedTuple, cast
 
 from nodectl.host import folder as sockets
 from nodectl.host import procfs
-from nodectl.host.folder import Folder
+from nodectl.host.folder import Folder, UnfitError
 from nodectl.lifecycle import owners
 from nodectl.lifecycle.answers import Cluster, Message, Process, Result, Status
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.transport import InterruptedExchangeError, exchange
 
 _TIMEOUT = 30.0
+_LEAST_PATIENCE = 5.0
 _STOP_TIMEOUT = 2.0
 STOP_SILENCE = 90.0
 _NODES_TIMEOUT = 4.0
 _EXIT_TIMEOUT = 6.0
 
 
-class UnansweredStopError(NodectlError):
+class UnansweredError(NodectlError):
+    """No daemon answered in time."""
+
+
+class UnansweredStopError(UnansweredError):
     """No daemon answered a stop in time."""
 
 
@@ -68,9 +73,10 @@ class Connection:
         deadline = time.monotonic() + timeout
         while True:
             with contextlib.suppress(InterruptedExchangeError):
-                return self._post("start", services=services, timeout=timeout, wait=wait)
+                body = {"services": services, "timeout": timeout, "wait": wait}
+                return self._post("start", patience(timeout), **body)
             if (timeout := deadline - time.monotonic()) <= 0:
-                raise NodectlError(self._no_answer())
+                raise UnansweredError(self._no_answer())
 
     def stop(
         self, services: Sequence[str], options: StopOptions, silence: float = STOP_SILENCE
@@ -81,6 +87,8 @@ class Connection:
         """
         began = heard_at = time.monotonic()
         path = "stop"
+        for launcher in self.folder.holders()[:1]:  # After a Ctrl-Z, it starts no drain command.
+            procfs.send_signal(launcher, signal.SIGCONT)
         while time.monotonic() < heard_at + silence:
             asked_at = time.monotonic()
             body = options.after(asked_at - began)._asdict()
@@ -93,10 +101,7 @@ class Connection:
                 # Only a daemon that sent progress can have kept the exchange open for so long.
                 if time.monotonic() > asked_at + 2 * _STOP_TIMEOUT:
                     heard_at = time.monotonic()
-                # Wake a frozen launcher, and have it replace a silent daemon sooner than usual.
-                for launcher in self.folder.holders()[:1]:
-                    procfs.send_signal(launcher, signal.SIGCONT)
-                    procfs.send_signal(launcher, signal.SIGUSR1)
+                self.folder.nudge()
         raise UnansweredStopError(self._no_answer(), 4)
 
     def restart(
@@ -125,7 +130,7 @@ class Connection:
         while (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(InterruptedExchangeError):
                 return list(self._ask(path, None, left))[-1]
-        raise NodectlError(self._no_answer())
+        raise UnansweredError(self._no_answer())
 
     def _post_once(self, verb: str, **body: object) -> Result:
         """Run an operation that is not safe to repeat."""
@@ -174,6 +179,8 @@ class Connection:
                 time.sleep(0.01)
         except PermissionError:
             raise owners.refusal(folder) from None
+        except UnfitError as error:
+            raise NodectlError(str(error)) from None
         except (BlockingIOError, TimeoutError):  # The socket's queue is full.
             time.sleep(0.1)
             raise InterruptedExchangeError from None
@@ -181,6 +188,11 @@ class Connection:
 
     def _no_answer(self) -> str:
         return f"the daemon does not answer (see {self.folder.own_log})"
+
+
+def patience(seconds_left: float) -> float:
+    """How long to wait for a daemon's answer. A sound one gets time to boot, however late it is."""
+    return min(max(seconds_left, _LEAST_PATIENCE), _TIMEOUT)
 
 
 def caller() -> str:

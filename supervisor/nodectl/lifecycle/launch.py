@@ -21,7 +21,7 @@ from nodectl.core.order import StopRequest
 from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.host import folder as sockets
 from nodectl.host import linux, procfs, records
-from nodectl.host.folder import Folder
+from nodectl.host.folder import Folder, UnfitError
 from nodectl.host.protocol import Handover
 from nodectl.lifecycle import Notify, names, owners, spawn
 from nodectl.lifecycle.answers import Result
@@ -58,6 +58,8 @@ def take_lock(folder: Folder, descriptors: contextlib.ExitStack) -> int | None:
         descriptors.callback(os.close, fd)
         os.chmod(folder.path, 0o700)
         os.makedirs(folder.runs, 0o700, exist_ok=True)
+    except UnfitError as error:
+        raise NodectlError(str(error)) from None
     except OSError as error:
         raise NodectlError(
             f"cannot use the state folder {folder.path}: {error.strerror}"
@@ -146,6 +148,7 @@ class LockedNode:
                 http = _listen(launch.spec.http, "http")
             return self._handover(launch, self._descriptors.enter_context(http))
         spec = load_config(invocation)
+        self._folder.try_special_files()
         named = names.choose(services, [service.name for service in spec.services])
         http = self._descriptors.enter_context(_listen(spec.http, "http"))
         _listen(spec.grpc, "grpc").close()

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
-from nodectl.host import cgroups, launcher, notify, procfs, records
+from nodectl.host import cgroups, launcher, notify, procfs, records, signals
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import HANDOVER, Handover
 
@@ -23,8 +23,8 @@ def in_foreground(handover: Handover) -> NoReturn:
     """Become the launcher, so that it has the PID that systemd or the container watches."""
     handover["foreground"] = True
     argv, env = launcher.command(sys.executable, _MODULE, handover)
-    # A signal that comes meanwhile stays pending until the launcher has its handlers.
-    signal.pthread_sigmask(signal.SIG_BLOCK, launcher.SIGNALS)
+    # A signal that comes meanwhile stays pending until the launcher reads it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.TAKEN)
     os.execve(argv[0], argv, env)
 
 
@@ -47,7 +47,7 @@ def in_background(handover: Handover) -> int:
 def _spawn(handover: Handover) -> int:
     env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
     with open(_prepare_log(Folder(handover["folder"])), "ab") as log:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, launcher.SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.TAKEN)
         try:
             # Not `os.posix_spawn`, which cannot start a session in conda's Pythons.
             child = subprocess.Popen(

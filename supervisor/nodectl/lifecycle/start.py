@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
@@ -9,13 +10,21 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
 from nodectl.core import text
 from nodectl.lifecycle import Notify, systemd
 from nodectl.lifecycle.answers import Report, Result, Status
-from nodectl.lifecycle.connection import STOP_SILENCE, Connection, StopOptions
+from nodectl.lifecycle.connection import (
+    STOP_SILENCE,
+    Connection,
+    StopOptions,
+    UnansweredError,
+    patience,
+)
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.target import Flags, Target, load_config
 
 if TYPE_CHECKING:
     from nodectl.core.spec import Invocation
     from nodectl.lifecycle.launch import LockedNode
+
+_MOST_QUOTED = 1 << 14
 
 
 class StartOptions(NamedTuple):
@@ -49,6 +58,10 @@ class Starter:
         self._on_swept = on_swept
         self._daemon = Connection(target.folder)
         self._began = time.time()
+        self._deadline = time.monotonic() + options.timeout
+        self._logged = 0
+        with contextlib.suppress(OSError):
+            self._logged = os.path.getsize(self._folder.own_log)
         self.launched = False
         """Whether this launched a new node. Not so if it adopted one, or systemd started it."""
 
@@ -71,9 +84,11 @@ class Starter:
         try:
             # A node that we launched already knows which services to start.
             result = daemon.start(() if self.launched else services, timeout, wait)
-            status = None if result["code"] else daemon.status()
+            status = None if result["code"] else daemon.status(self._patience())
         except NotRunningError:
             return self._how_it_ended(), None
+        except UnansweredError as error:
+            return {"code": 1, "message": f"{error}{self._last_words()}"}, None
         if status and wait and not (services or status["ready"]):
             required = [service for service in status["services"] if service["required"]]
             off = [service["name"] for service in required if service["state"] == "stopped"]
@@ -108,7 +123,11 @@ class Starter:
     def _is_running(self) -> bool:
         """Whether the node runs. If it is being stopped, wait for that, and return False."""
         with contextlib.suppress(NotRunningError):
-            if not self._daemon.status()["stopping"]:
+            try:
+                status = self._daemon.status(self._patience())
+            except UnansweredError as error:
+                raise NodectlError(f"{error}{self._last_words()}") from None
+            if not status["stopping"]:
                 self._say_already_running()
                 return True
             self._notify(f"waiting for {self._folder.name} to stop first")
@@ -174,6 +193,21 @@ class Starter:
             f" with `{how}`. Nothing changed; stop it first, or use --name for a second node"
         )
 
+    def _patience(self) -> float:
+        return patience(self._deadline - time.monotonic())
+
+    def _last_words(self) -> str:
+        """The end of what nodectl has logged since this start began, on lines of its own."""
+        try:
+            with open(self._folder.own_log, "rb") as log:
+                size = log.seek(0, os.SEEK_END)
+                rotated = size < self._logged
+                log.seek(max(0 if rotated else self._logged, size - _MOST_QUOTED))
+                lines = text.last_lines(log.read().decode(errors="replace"), 8)
+        except OSError:
+            return ""
+        return "".join(f"\n  | {line}" for line in lines)
+
     def _how_it_ended(self) -> Result:
         """The result for a node that ended before it could be asked, from its history."""
         from nodectl.core.exits import Kind
@@ -183,5 +217,5 @@ class Starter:
         ends = [event for event in events if event.kind == "exit" and event.time >= self._began]
         unasked = [end for end in ends if end.report and end.report.exit.kind is not Kind.ASKED]
         failures = [cast(Report, end.to_json()) for end in unasked[:1]]
-        hint = "" if ends else f" (see {self._folder.own_log})"
+        hint = "" if ends else f" (see {self._folder.own_log}){self._last_words()}"
         return {"code": 1, "message": f"the node ended at once{hint}", "failures": failures}
