@@ -61,6 +61,53 @@ test-old-rays: $(VENV)/installed-test $(OLD_RAYS:%=.venv-ray-%/installed) ## Tes
 test-deployment: $(VENV)/installed-test .container-root/.built ## Test under runc, a booted systemd and `ray up` (as root)
 	$(BIN)/python -m pytest --quiet tests/deployment $(ARGS)
 
+OTHER_PYTEST = $(<D)/bin/python -m pytest --quiet -p no:cacheprovider
+RAY_SAMPLE := tests/test_container.py tests/test_jobs.py -m ray -k 'runs_a_task or slurm'
+
+.PHONY: test-installs test-conda test-conda-slow test-conda-ray test-lowest
+test-installs: install ## Test on conda-forge's Pythons, and with the lowest versions allowed
+	@$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync \
+	  test-conda test-lowest test-conda-ray test-conda-slow
+
+test-conda: .venv-conda/installed
+	$(OTHER_PYTEST) -m 'not ray and not slow' $(ARGS)
+
+# Release 0.1.0 does not start on conda's Pythons, so there is nothing to take over from it.
+test-conda-slow: .venv-conda/installed
+	$(OTHER_PYTEST) -m 'slow and not ray' --ignore=tests/test_release.py $(ARGS)
+
+test-conda-ray: .venv-conda-ray/installed
+	$(OTHER_PYTEST) $(RAY_SAMPLE)
+
+test-lowest: .venv-lowest/installed
+	$(OTHER_PYTEST) -m 'not ray and not slow' $(ARGS)
+	TEST_RAY_BIN=$(abspath $(BIN)) $(OTHER_PYTEST) tests/test_jobs.py -m ray
+
+# Ray lags behind the newest Python. So this environment borrows the `ray` command, as the lowest does.
+.venv-conda/installed: $(VENV)/installed
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python pip
+	$(@D)/bin/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[test]'
+	ln -sf $(abspath $(BIN))/ray $(@D)/bin
+	@touch $@
+
+.venv-conda-ray/installed: pyproject.toml constraints.txt
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.14 pip
+	$(@D)/bin/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[ray,test]'
+	@touch $@
+
+# Each dependency at its minimum. Installing nodectl beside them must change nothing.
+.venv-lowest/installed: $(VENV)/installed
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n 's/^  "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml >$(@D)/lowest.txt
+	$(@D)/bin/python $(PIP_INSTALL) --requirement $(@D)/lowest.txt
+	$(@D)/bin/python -m pip freeze >$(@D)/before.txt
+	$(@D)/bin/python $(PIP_INSTALL) --editable .
+	$(@D)/bin/python -m pip freeze --exclude-editable | diff $(@D)/before.txt -
+	$(@D)/bin/python $(PIP_INSTALL) --constraint $(@D)/lowest.txt --editable '.[test]' \
+	  "$$(sed -n 's/^grpcio==/grpcio-health-checking==/p' $(@D)/lowest.txt)"
+	ln -sf $(abspath $(BIN))/ray $(@D)/bin
+	@touch $@
+
 chaos: $(VENV)/installed-test ## Random starts, stops and kills: make chaos STEPS=2000 SEED=1
 	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
 
@@ -82,4 +129,4 @@ generated: $(VENV)/installed-test ## Write the systemd units and the state diagr
 	$(BIN)/python tests/diagram.py
 
 clean: ## Remove what the other targets made
-	rm -rf .container-root .venv .venv-ray-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .container-root .venv .venv-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
