@@ -6,7 +6,7 @@ OLD_RAYS := 2.9.3 2.40.0
 STEPS ?= 2000
 SEED ?= 1
 
-.PHONY: help install run stop test test-ray test-plain quick test-old-rays test-deployment chaos lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-workloads test-old-rays test-deployment chaos lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -45,10 +45,13 @@ test-ray: $(VENV)/installed-test
 	$(BIN)/python -m pytest --quiet -m ray $(ARGS)
 
 test-plain: $(VENV)/installed-test
-	$(BIN)/python -m pytest --quiet -m 'not ray' $(ARGS)
+	$(BIN)/python -m pytest --quiet -m 'not ray and not workloads' $(ARGS)
 
 quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long time
-	$(BIN)/python -m pytest -m 'not ray and not slow' $(ARGS)
+	$(BIN)/python -m pytest -m 'not ray and not workloads and not slow' $(ARGS)
+
+test-workloads: $(VENV)/installed-test $(VENV)/installed-workloads ## Test with Tune, Train, Serve and Data
+	$(BIN)/python -m pytest --quiet -m workloads $(ARGS)
 
 test-old-rays: $(VENV)/installed-test $(OLD_RAYS:%=.venv-ray-%/installed) ## Test with older releases of Ray
 	for release in $(OLD_RAYS); do \
@@ -121,7 +124,7 @@ format: $(VENV)/installed-lint ## Format the code
 	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/installed-bench ## Measure nodectl against its peers
+bench: $(VENV)/installed-bench $(VENV)/installed-workloads ## Measure nodectl against its peers
 	tests/tools/isolate $(BIN)/python benchmarks/run.py $(ARGS)
 
 generated: $(VENV)/installed-test ## Write the systemd units and the state diagram from the source

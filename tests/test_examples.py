@@ -13,6 +13,7 @@ SMALL = ("--include-dashboard=false", "--object-store-memory=100000000")
 CHECKED = {
     "head.toml": ([["ray"]], 40, "ray --head --port=6379 --num-cpus=0"),
     "worker.toml": ([["ray"]], 310, """--address=127.0.0.2:6379 '--resources={"fast_disk": 1}'"""),
+    "serve.toml": ([["ray"], ["app"]], 81, "serve run hello:app"),
     "ray-with-services.toml": (
         [["ray"], ["warm-up"], ["web"]],
         57,
