@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fake_ray import DASHBOARD, FLAGS, GCS, NODE_ID, RAYLET, WELL, WORKER, exited, fake_driver
 from nodectl.core.exits import Kind
 from nodectl.core.order import StopPlan
-from nodectl.core.ray_state import Joined, RayState
+from nodectl.core.ray_state import Interruption, Joined, RayState
 
 PLAN = StopPlan("spot", 30, 10, 100, 110)
 
@@ -128,4 +128,14 @@ def test_a_node_is_marked_as_draining_once_even_by_a_new_driver(tmp_path, told, 
     driver.terminate(PLAN)
     make_calls(context)
     assert context.waves[0]["members"] == [WORKER.identity]
+    assert cluster.calls == calls
+
+
+@pytest.mark.parametrize(("report", "calls"), [(None, ["unregister"]), ("made", [])])
+def test_a_death_is_not_reported_after_a_preemption_was(tmp_path, report, calls):
+    state = replace(WELL, interruption=Interruption(final=True, report=report))
+    driver, context, cluster = fake_driver(tmp_path, state=state)
+    context.service = replace(context.service, stop_plan=PLAN)
+    asyncio.run(driver.judge(exited("raylet", signal=6)))
+    make_calls(context)
     assert cluster.calls == calls

@@ -142,7 +142,8 @@ class RayDriver:
     def _report_death(self, why: str) -> None:
         """Tell the GCS that our raylet is dead. Left alone, it would take 13 s to notice."""
         ray, asked = self._ray, stopping.was_asked(self._context.service)
-        if ray.node_id and not ray.setup.is_head:
+        # The GCS never answers this call for a node that it knows to be dead.
+        if ray.node_id and not ray.setup.is_head and ray.state.interruption.report != "made":
             reason = messages.DEATH_PREEMPTED if asked else messages.DEATH_UNEXPECTED
             self._send(ray.gcs.unregister(ray.node_id, reason, f"nodectl: {why}", CALL_TIMEOUT))
 
@@ -178,7 +179,8 @@ class RayDriver:
     def before_kill(self) -> None:
         ray = self._ray
         asked = stopping.was_asked(self._context.service)
-        if asked and stopping.has_raylet(ray.state) and not ray.ends_cluster:
+        unreported = stopping.has_raylet(ray.state) and ray.state.interruption.report != "made"
+        if asked and unreported and not ray.ends_cluster:
             interrupt.freeze_raylet(ray)
             self._send(interrupt.report_kill(ray))
 

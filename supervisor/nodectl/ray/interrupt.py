@@ -132,3 +132,6 @@ def freeze_raylet(ray: RayRun) -> None:
 
 async def report_kill(ray: RayRun) -> None:
     await _unregister(ray, CALL_TIMEOUT)
+    if ray.state.joined:  # The run may have ended meanwhile.
+        made = replace(ray.state.interruption, report="made")
+        ray.save(replace(ray.state, interruption=made))
