@@ -73,17 +73,17 @@ test-installs: install ## Test on conda-forge's Pythons, and with the lowest ver
 	  test-conda test-lowest test-conda-ray test-conda-slow
 
 test-conda: .venv-conda/installed
-	$(OTHER_PYTEST) -m 'not ray and not slow' $(ARGS)
+	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(ARGS)
 
 # Release 0.1.0 does not start on conda's Pythons, so there is nothing to take over from it.
 test-conda-slow: .venv-conda/installed
-	$(OTHER_PYTEST) -m 'slow and not ray' --ignore=tests/test_release.py $(ARGS)
+	$(OTHER_PYTEST) -m 'slow and not ray and not workloads' --ignore=tests/test_release.py $(ARGS)
 
 test-conda-ray: .venv-conda-ray/installed
 	$(OTHER_PYTEST) $(RAY_SAMPLE)
 
 test-lowest: .venv-lowest/installed
-	$(OTHER_PYTEST) -m 'not ray and not slow' $(ARGS)
+	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(ARGS)
 	TEST_RAY_BIN=$(abspath $(BIN)) $(OTHER_PYTEST) tests/test_jobs.py -m ray
 
 # Ray lags behind the newest Python. So this environment borrows the `ray` command, as the lowest does.
