@@ -409,4 +409,5 @@ def test_launcher_and_keepers_load_only_the_standard_library():
     code = "import sys; before = set(sys.modules); import nodectl.host.launcher\n"
     code += "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert set(loaded) - sys.stdlib_module_names == {"nodectl"}
+    standard = {*sys.stdlib_module_names, "_missing_stdlib_info"}  # Python 3.15 does not list it.
+    assert set(loaded) - standard == {"nodectl"}
