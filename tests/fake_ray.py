@@ -128,6 +128,10 @@ class FakeCluster:
             raise CallError("connection refused")
         return self.entry if self.entry.id == node_id else None
 
+    async def has_nodes(self, timeout):
+        self._called("has_nodes")
+        return True
+
     async def nodes(self, timeout):
         self._called("nodes")
         return [self.entry]

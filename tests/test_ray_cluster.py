@@ -67,8 +67,10 @@ def test_workers_leave_and_fail_over_without_losing_the_job(nodes):
         (head.folder / name).unlink()
     with rays.driver(head, JOB.format(retries=3)) as job:
         rays.marked(head, f"first-{crasher_id}")
+        old_workers = crasher.pids(role="worker")
         kill(crasher.service("ray")["pid"])
         wait_for(lambda: rays.listed(head, crasher_id)["state"] == "dead", 2)
+        wait_for(lambda: not any(map(is_alive, old_workers)))  # Until then, they could finish.
         (head.folder / "go").touch()
         ran_on = rays.output(job).split()
     crasher.wait("ray", ready=True, restarts=1)

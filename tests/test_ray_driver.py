@@ -81,6 +81,15 @@ def test_a_head_that_is_drained_from_outside_keeps_its_gcs_and_no_raylet(tmp_pat
     assert "the GCS lives on" in context.service.why_not
     assert (driver.probes_due(), driver.parts()["raylet"]) == ({"gcs"}, "down")
 
+    # Ray 2.9 gives a raylet's id only in its entry, which is now forgotten.
+    context.save(
+        replace(context.state, ray=replace(context.state.ray, raylet=replace(FLAGS, node_id=None)))
+    )
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(driver.probe("gcs"), 0.01))
+    assert cluster.calls == ["has_nodes"]
+    assert "this release of Ray" in driver.why_not_restart("raylet")
+
 
 def test_a_head_without_a_gcs_has_crashed(tmp_path):
     driver, context, _ = fake_driver(tmp_path, head=True, state=RayState())

@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 import rays
-from harness import SLEEP, cgroup_trouble, holds_for, is_alive, kill, python, strangers, wait_for
+from harness import (
+    SLEEP,
+    cgroup_trouble,
+    holds_for,
+    is_alive,
+    kill,
+    python,
+    strangers,
+    taking,
+    wait_for,
+)
 from nodectl.host import cgroups
 
 NO_TOKEN = {"RAY_AUTH_MODE": "disabled"}
@@ -119,7 +129,7 @@ def test_each_component_of_a_head_heals_and_the_cluster_keeps_its_work(nodes):
     assert not list(sockets.iterdir())
 
 
-@pytest.mark.ray
+@pytest.mark.workloads
 def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(node):
     deploy = {"type": "oneshot", "command": ["sh", "-c", "echo >> deployed"]}
     table = {"args": rays.SMALL_HEAD, "live": rays.QUICK_PROBES}
@@ -129,6 +139,8 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
     work = """
         task = ray.remote(max_retries=0)(lambda: (mark("began"), until("go"), "finished")[-1])
         print(ray.get(task.remote()))
+        mark("idle")
+        until("leave")
     """
     with rays.driver(node, work) as job:
         rays.marked(node, "began")
@@ -136,6 +148,9 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
             os.kill(agent, signal.SIGSTOP)
         wait_for(lambda: "is replaced once it is idle" in str(node.status()["warnings"]), 60)
         (node.folder / "go").touch()
+        rays.marked(node, "idle")
+        holds_for(lambda: node.status()["ready"], 4)  # A driver is work too.
+        (node.folder / "leave").touch()
         assert rays.output(job) == "finished"
     await_healed(node, "raylet")
     assert "-agent has not answered" in node("why").stdout
@@ -151,6 +166,8 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
     wait_for(lambda: "the GCS lives on" in node.service("ray")["detail"], 60)
     holds_for(lambda: not node.status()["ready"], 1)
     node("start", "ray")
+    kill(node.pids(role="agent")[0])  # The raylet exits 0, and its log still tells of the drain.
+    await_healed(node, "raylet", 3)
     assert node.pids(role="gcs") == [gcs]
     assert deployed.read_text() == "\n"
 
@@ -170,6 +187,31 @@ def test_a_heads_raylet_comes_back_on_any_release(node):
     node.wait("ray", 60, restarts=1, ready=True)
     assert rays.runs_a_task(node)
     assert is_alive(gcs) == (rays.version() > (2, 9))
+
+
+@pytest.mark.ray
+def test_a_restart_of_the_raylet_drains_can_be_hastened_and_lets_a_task_tidy_up(node):
+    rays.private(node)("start")
+    work = """
+        @ray.remote
+        def tidy():
+            try:
+                mark("began")
+                time.sleep(100)
+            finally:
+                time.sleep(2)
+                mark("tidied")
+        result = tidy.remote()
+        until("stopped")
+    """
+    with rays.driver(node, work):
+        task = rays.marked(node, "began")
+        node("restart", "ray.raylet", "--no-wait")
+        holds_for(lambda: is_alive(task), 1)
+        with taking(at_most=25):
+            node("restart", "ray.raylet", "--no-drain")
+    assert (node.folder / "tidied").exists()
+    assert node.service("ray")["restarts"] == 0
 
 
 @pytest.mark.ray

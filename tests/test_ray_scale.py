@@ -1,17 +1,19 @@
 """What nodectl costs a GCS in a large cluster, and how it judges a slow or unusual GCS."""
 
+import contextlib
 import ctypes
 import os
 import shutil
 import signal
 import socket
 import struct
+from pathlib import Path
 
 import psutil
 import pytest
 
 import rays
-from harness import free_port, holds_for, kill, wait_for
+from harness import free_port, held, holds_for, kill, wait_for
 
 pytestmark = pytest.mark.workloads
 
@@ -66,12 +68,19 @@ def test_nodes_at_rest_move_no_more_bytes_among_3000_than_among_two(nodes):
 
 
 def test_a_gcs_that_is_slow_is_left_alone_and_one_that_is_frozen_is_not(node):
-    # No answer comes so soon, so every check fails while the GCS goes on with its work.
-    rays.private(node, live={"interval": 1, "timeout": "0.01ms", "failures": 3})
-    node("start", "--no-wait")
-    wait_for(lambda: "at work, so it is left alone" in node.service("ray")["detail"], 60)
+    rays.private(node, live={"interval": 0.3, "timeout": 1, "failures": 3})("start")
     [gcs] = node.pids(role="gcs")
-    holds_for(lambda: not node.events("evidence") and not node.events("component"), 9)
+    # Without the threads that take calls, it answers none, while its main thread works on.
+    threads = Path(f"/proc/{gcs}/task").iterdir()
+    pollers = [int(t.name) for t in threads if (t / "comm").read_text().startswith("server.poll")]
+    with contextlib.ExitStack() as stack:
+        for thread in pollers:
+            stack.enter_context(held("freeze", thread))
+        wait_for(
+            lambda: "at work, so it is left alone" in node.service("ray")["detail"], 30, node.status
+        )
+        holds_for(lambda: node.service("ray")["state"] == "running", 9)
+    node.wait("ray", ready=True, restarts=0)
     os.kill(gcs, signal.SIGSTOP)
     assert "the GCS has not answered" in node.wait("ray", 60, restarts=1)["last_exit"]["cause"]
 

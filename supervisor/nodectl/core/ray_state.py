@@ -14,6 +14,8 @@ class Component(Struct, frozen=True, omit_defaults=True):
 
     identity: tuple[int, int]
     logs: tuple[str, ...] = ()
+    log_starts: dict[str, int] = {}
+    """Where this generation's part of each log begins."""
     pgid: int = 0
     argv: tuple[str, ...] = ()
     env: dict[str, str] = {}

@@ -138,8 +138,11 @@ class Driver(Protocol):
     def parts(self) -> dict[str, PartState]:
         """Return the parts of the run that have names of their own, such as Ray's dashboard."""
 
-    def restart_part(self, part: str, request: StopRequest) -> str | None:
-        """Begin to restart one of those alone. Return why that cannot be done, if it cannot."""
+    def why_not_restart(self, part: str) -> str | None:
+        """Return why one of those cannot be restarted alone, or None if it can."""
+
+    def restart_part(self, part: str, request: StopRequest) -> None:
+        """Begin to restart it."""
 
     async def drain(self, plan: StopPlan) -> str | None:
         """Let running work finish. Return why that could not be done, if it could not."""

@@ -79,9 +79,8 @@ class Operations:
         were_off = [s.spec.name for s in self._services(names) if starts.is_off(s)]
         self._record_request("start", text.listing(names), StopRequest(by))
         awaited = starts.before_start(self.engine.node, names)
-        for name, state in parts.states(self.engine).items():
-            if state == "down" and name.partition(".")[0] in names:
-                parts.begin_restart(self.engine, name, StopRequest(by))
+        if why := parts.revive(self.engine, names, by):
+            return Result(1, why)
         self._ask(e.StartAsked(tuple(names)))
         result = await self._await_ready(awaited, timeout)
         if result.failures and were_off:

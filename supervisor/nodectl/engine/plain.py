@@ -121,8 +121,11 @@ class PlainDriver:
     def parts(self) -> dict[str, PartState]:
         return {}
 
-    def restart_part(self, part: str, request: StopRequest) -> str | None:
+    def why_not_restart(self, part: str) -> str | None:
         return "it has no such part"
+
+    def restart_part(self, part: str, request: StopRequest) -> None:
+        pass
 
     def on_started(self, entry: Started) -> None:
         pass

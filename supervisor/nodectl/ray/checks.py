@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopRequest
-from nodectl.core.ray import exits, health, roles
+from nodectl.core.ray import exits, healing, health, roles
 from nodectl.core.ray.health import Activity
 from nodectl.host import procfs
 from nodectl.ray import components, heal, leftovers, logs
@@ -49,7 +49,7 @@ class Checks:
         if not (verdict := health.verdict(ray.state, ray.setup, time.monotonic())):
             return
         ended = Exit(Kind.UNRESPONSIVE, verdict.why)
-        in_place = verdict.role == "raylet" and health.may_heal_raylet(ray.state)
+        in_place = verdict.role == "raylet" and health.may_heal_raylet(ray.state, ray.setup)
         if not (in_place and heal.begin(ray, "raylet", ended, evidence)):
             context.save(replace(context.state, quote=logs.quote(ray.state, verdict.role)))
             context.give_up(exits.of_failed_checks(verdict.why, ray.state, ray.setup))
@@ -63,7 +63,13 @@ class Checks:
         # A raylet exits with either agent, so they can only be replaced together, and that must
         # not cost any work. The drain is for a task that has begun since we looked.
         members = ray.context.members()
-        if not roles.work(members, ray.roles(members), set()) and health.may_heal_raylet(ray.state):
+        strangers = components.outside_clients(ray.state, members)
+        unused = healing.is_unused(members, ray.roles(members), strangers, ray.state)
+        if (
+            unused
+            and health.may_heal_raylet(ray.state, ray.setup)
+            and not ray.state.drained_outside
+        ):
             heal.begin(ray, "raylet", ended, evidence, StopRequest("nodectl"))
 
     def _activity(self, name: str) -> Activity | None:
@@ -98,7 +104,9 @@ class Checks:
 
     async def _ask_gcs(self, timeout: float) -> None:
         ray = self._ray
-        if health.needs_listing(ray.state, ray.setup, time.monotonic() - self._listed_at):
+        if not ray.state.joined:  # There is no raylet just now, and so no entry to ask for.
+            await ray.gcs.has_nodes(timeout)
+        elif health.needs_listing(ray.state, ray.setup, time.monotonic() - self._listed_at):
             await ray.fetch_listing(timeout)
             self._listed_at = time.monotonic()
         else:

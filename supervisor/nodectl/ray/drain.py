@@ -7,7 +7,7 @@ import time
 from msgspec.structs import replace
 
 from nodectl.core.order import StopPlan
-from nodectl.core.ray import roles, stopping, work
+from nodectl.core.ray import health, roles, stopping, work
 from nodectl.core.ray import serve as serve_rules
 from nodectl.core.ray.work import Work
 from nodectl.ray import interrupt, serve
@@ -44,6 +44,7 @@ async def drain(ray: RayRun, onlooker: Onlooker, plan: StopPlan) -> str | None:
 async def _ask(ray: RayRun, plan: StopPlan) -> str | None:
     """Ask until Ray accepts. While the head is away, give up only once no work is running."""
     _hold(ray, "Ray, which has yet to take the drain")
+    tries = 0
     while True:
         try:
             await interrupt.mark_draining(ray, plan, _ASK_TIMEOUT)
@@ -60,7 +61,8 @@ async def _ask(ray: RayRun, plan: StopPlan) -> str | None:
         if not (running := roles.work(members, ray.roles(members), set())):
             return fault
         _hold(ray, f"{', '.join(running)}; {fault}")
-        await asyncio.sleep(0.5)
+        tries += 1
+        await asyncio.sleep(health.retry_gap(0.5, tries, f"{ray.node_id} {tries}", 4.0))
 
 
 async def _follow(ray: RayRun, onlooker: Onlooker) -> None:

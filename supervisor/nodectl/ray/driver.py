@@ -97,7 +97,7 @@ class RayDriver:
             return ended
         # The GCS may be away, and in Ray 2.9 it keeps no cause of death.
         told = (entry and entry.was_drained) or (ended.code == 0 and logs.tell_of_drain(ray.state))
-        if ray.state.drained_outside or (told and ended.code == 0 and not ray.state.healing):
+        if ray.state.drained_outside or (told and ended.code == 0):
             if not ray.setup.is_head:
                 self._quote(logs.quote(ray.state, "raylet"))
                 return exits.of_outside_drain(ended, ray.setup)
@@ -127,8 +127,11 @@ class RayDriver:
             if state.settled
         }
 
-    def restart_part(self, part: str, request: StopRequest) -> str | None:
-        return heal.restart(self._ray, part, request)
+    def restart_part(self, part: str, request: StopRequest) -> None:
+        heal.restart(self._ray, part, request)
+
+    def why_not_restart(self, part: str) -> str | None:
+        return heal.why_not_restart(self._ray, part)
 
     def _failed_launch(self, ended: Exit) -> Exit:
         survey.look(self._ray, self._context.members(), self._folder)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import math
 import os
 import signal
 import time
@@ -15,9 +14,9 @@ from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import StopRequest
-from nodectl.core.ray import exits, healing, health
-from nodectl.core.ray_state import Healing
+from nodectl.core.order import KILL_WAIT, StopRequest
+from nodectl.core.ray import exits, healing, health, interrupt, stopping, work
+from nodectl.core.ray_state import Healing, ServeStop
 from nodectl.core.reports import ProcessEvidence
 from nodectl.core.run import Member
 from nodectl.engine.driver import Command
@@ -27,6 +26,10 @@ from nodectl.host.protocol import Started
 from nodectl.ray import components, leftovers, logs, messages, survey
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
+from nodectl.ray.work import Onlooker
+
+Sent = dict[tuple[int, int], int]
+"""The last signal that each process got."""
 
 _ANSWER_WITHIN = 60.0
 _NEW_RAYLET = Exit(Kind.ASKED, "stopped, to be started with the new raylet")
@@ -44,7 +47,8 @@ def begin(
     state = healing.begin(ray.state, role, ended, spec, now)
     if not (state and ray.context.can_start_beside()):
         return False
-    record_end(ray, role, ended, evidence)
+    if role not in ray.state.lost:  # The end of one that was left down is recorded already.
+        record_end(ray, role, ended, evidence)
     ray.save(healing.with_request(state, role, spec.stop, request, now) if request else state)
     ray.report_readiness()
     return True
@@ -53,7 +57,7 @@ def begin(
 def record_end(
     ray: RayRun, role: str, ended: Exit, evidence: Sequence[ProcessEvidence] = ()
 ) -> None:
-    quote = logs.quote(ray.state, role) if ended.failed else ()
+    quote = logs.quote(ray.state, role) if ended.kind is not Kind.ASKED else ()
     ray.context.record_part(role, exits.titled(role, ended, quote), quote, evidence)
 
 
@@ -65,20 +69,26 @@ def after_exit(ray: RayRun, role: str, ended: Exit) -> bool:
     state = healing.after_exit(ray.state, role, ended.cause)
     if not healed:
         record_end(ray, role, ended)
+        if not why_not_restart(ray, role):
+            why = f"{exits.title(role)} is left down, as `restart` and `backoff` say"
+            ray.context.record("warning", f"{why} (`nodectl restart ray.{role}`)")
     ray.save(state if healed else healing.end(state, role))
     return healed
 
 
-def restart(ray: RayRun, role: str, request: StopRequest) -> str | None:
-    """Begin a restart that was asked for. Return why that cannot be done, if it cannot."""
-    if why := healing.why_impossible(ray.state, role):
-        return why
-    if not healing.is_replacing(ray.state, role):
-        if not begin(ray, role, Exit(Kind.ASKED, request.cause), request=request):
-            return "this run was started by an older nodectl"
-    elif (current := ray.state.healing[role]).start_at > time.monotonic():
-        _update(ray, role, replace(current, start_at=0.0))
-    return None
+def why_not_restart(ray: RayRun, role: str) -> str | None:
+    if not ray.context.can_start_beside():
+        return "this run was started by an older nodectl"
+    return healing.why_impossible(ray.state, role)
+
+
+def restart(ray: RayRun, role: str, request: StopRequest) -> None:
+    """Begin a restart that was asked for, or hasten the one that is under way."""
+    if healing.is_replacing(ray.state, role):
+        stop = ray.context.service.spec.stop
+        ray.save(healing.with_request(ray.state, role, stop, request, time.monotonic()))
+    else:
+        begin(ray, role, Exit(Kind.ASKED, request.cause), request=request)
 
 
 def _update(ray: RayRun, role: str, progress: Healing) -> None:
@@ -90,10 +100,11 @@ async def run(ray: RayRun, role: str, folder: Folder) -> None:
     if ray.state.healing[role].started:
         await _confirm(ray, role, folder)
         return
+    sent: Sent = {}
     if role == "raylet":
-        await _drain(ray)
+        await _retire(ray, sent)
         await _unregister(ray)  # At once, so that its work is retried elsewhere.
-    await _sweep(ray, role)
+    await _sweep(ray, role, sent)
     for tries in itertools.count():
         if role != "raylet" or await _unregister(ray):  # A cluster must never have two heads.
             break
@@ -105,23 +116,53 @@ async def run(ray: RayRun, role: str, folder: Folder) -> None:
     await _start(ray, role)
 
 
-async def _drain(ray: RayRun) -> None:
-    """Let the work of a raylet that still answers finish. It exits by itself once it is idle."""
-    until = ray.state.healing["raylet"].drain_until
-    if ray.state.joined and until > time.monotonic():
-        with contextlib.suppress(CallError):
-            node_id = ray.state.joined.node_id
-            await ray.gcs.drain(node_id, "nodectl restarts the raylet", until, CALL_TIMEOUT)
-            await ray.context.until(lambda: "raylet" in ray.state.lost, until - time.monotonic())
+async def _retire(ray: RayRun, sent: Sent) -> None:
+    """Drain a raylet that still works, and stop the workers that do not wait for the report."""
+    context, onlooker, earlier = ray.context, Onlooker(ray), None
+    stop, progress = context.service.spec.stop, ray.state.healing["raylet"]
+    if not (ray.state.joined and progress.kill_at):
+        return
+    with contextlib.suppress(CallError):
+        deadline = max(progress.drain_until, time.monotonic())
+        await ray.gcs.drain(ray.state.joined.node_id, progress.exit.cause, deadline, CALL_TIMEOUT)
+    while ray.state.joined and ray.state.healing["raylet"].drain_until > time.monotonic():
+        latest = await onlooker.look(CALL_TIMEOUT)
+        if work.is_done(earlier, latest, stop, ServeStop(), time.monotonic()):
+            break
+        earlier = latest
+        await context.until(lambda: not ray.state.joined, 0.3)
+    began = time.monotonic()
+    if not (ray.state.joined and _time_to_stop(ray, "raylet", began) > 0):
+        return
+    latest, members = await onlooker.look(CALL_TIMEOUT), context.members()
+    roles = ray.roles(members)
+    chosen = interrupt.choose(latest, members, roles, stop.interrupt, onlooker.trains)
+    first = stopping.first_to_go(replace(ray.state, interruption=chosen), members, roles)
+    _signal(ray, [p for p in members if p.identity in first], signal.SIGTERM, sent)
+    share = 0.5 if chosen.held else 1.0
+    while any(map(procfs.find, first)):
+        if time.monotonic() > began + share * _time_to_stop(ray, "raylet", began):
+            return
+        await asyncio.sleep(0.05)
 
 
-async def _sweep(ray: RayRun, role: str) -> None:
-    context, began = ray.context, time.monotonic()
-    kill_at = ray.state.healing[role].kill_at
-    timeout = min(
-        context.service.spec.stop.timeout, math.inf if kill_at is None else kill_at - began
-    )
-    sent: dict[tuple[int, int], int] = {}
+def _time_to_stop(ray: RayRun, role: str, began: float) -> float:
+    """Return the time from a SIGTERM at `began` to SIGKILL. A second request can shorten it."""
+    kill_at, timeout = ray.state.healing[role].kill_at, ray.context.service.spec.stop.timeout
+    return timeout if kill_at is None else min(timeout, kill_at - began)
+
+
+def _signal(ray: RayRun, processes: Sequence[Member], signum: int, sent: Sent) -> None:
+    for process in processes:
+        if sent.get(process.identity) != signum:
+            sent[process.identity] = signum
+            ray.context.send_signal(process, signum)
+            ray.context.send_signal(process, signal.SIGCONT)
+
+
+async def _sweep(ray: RayRun, role: str, sent: Sent) -> None:
+    """Stop the component's last generation, and wait until all of it is gone."""
+    context, began, warned = ray.context, time.monotonic(), False
     while True:
         members = context.members()
         pids, roles = {process.pid for process in members}, ray.roles(members)
@@ -130,13 +171,14 @@ async def _sweep(ray: RayRun, role: str) -> None:
         left = [p for p in members if p.pid in doomed or p.identity in sent]
         if not left and role in ray.state.lost:
             return
-        waited = time.monotonic() - began
+        waited, timeout = time.monotonic() - began, _time_to_stop(ray, role, began)
         for process in left:
             signum = healing.signal_for(role, roles[process.pid], waited, timeout)
-            if sent.get(process.identity) != signum:
-                sent[process.identity] = signum
-                context.send_signal(process, signum)
-                context.send_signal(process, signal.SIGCONT)
+            _signal(ray, [process], signum, sent)
+        if left and waited > max(timeout, 0) + KILL_WAIT and not warned:
+            warned, named = True, text.listing([str(process.pid) for process in left])
+            why = f"{exits.title(role)} cannot start again while pid {named} outlasts SIGKILL"
+            context.record("warning", why)
         await asyncio.sleep(min(0.02 + waited / 10, 1.0))
 
 
@@ -175,6 +217,8 @@ async def _start(ray: RayRun, role: str) -> None:
             changes = {old_id: ray.node_id} if old_id and ray.node_id else {}
         argv = healing.next_argv(component, changes)
         _update(ray, role, replace(ray.state.healing[role], argv=argv))
+        component = replace(component, log_starts=logs.sizes(component.logs))
+        ray.save(replace(ray.state, components={**ray.state.components, role: component}))
     command = Command(ray.state.healing[role].argv, component.env)
     await context.start_beside(role, component.generation + 1, command, component.streams)
 
@@ -192,7 +236,11 @@ def _changes_for_raylet(ray: RayRun) -> dict[str, str]:
 
 def on_started(ray: RayRun, entry: Started) -> None:
     role, (pid, started) = entry["label"], entry["process"]
-    ended = ray.state.healing[role].exit
+    if not ((progress := ray.state.healing.get(role)) and progress.argv):
+        # Only after a full disk and a new daemon. Nothing else tells what this process was given.
+        ray.context.give_up(Exit(Kind.LOST, f"the record of {exits.title(role)}'s heal was lost"))
+        return
+    ended = progress.exit
     state = healing.after_start(ray.state, role, (pid, started), entry["at"])
     if role == "raylet":
         state = replace(state, raylet=survey.raylet_flags(state.components[role].argv))
@@ -209,21 +257,18 @@ async def _confirm(ray: RayRun, role: str, folder: Folder) -> None:
             tied = flags.value(component.argv, "--node-id") not in (None, ray.node_id)
             if tied and other not in ray.state.lost and other not in ray.state.healing:
                 begin(ray, other, _NEW_RAYLET)
-    elif role == "dashboard" and not await _await_dashboard(ray):
-        cause = f"did not answer within {text.duration(_ANSWER_WITHIN)} of its start"
-        if begin(ray, role, Exit(Kind.UNRESPONSIVE, cause), await context.evidence()):
-            return
+    elif role == "dashboard":
+        await _await_dashboard(ray)
     survey.note_sockets(ray, folder)
     ray.save(healing.end(ray.state, role))
     ray.report_readiness()
 
 
-async def _await_dashboard(ray: RayRun) -> bool:
+async def _await_dashboard(ray: RayRun) -> None:
+    """Wait a while for its first answer. After that, its ordinary check decides."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_ANSWER_WITHIN):
-            while "dashboard" in ray.state.checks and await components.ask(
-                ray.state, "dashboard", 2.0
-            ):
+            while "dashboard" in ray.state.checks:
+                if not await components.ask(ray.state, "dashboard", CALL_TIMEOUT):
+                    return
                 await asyncio.sleep(0.1)
-            return True
-    return False

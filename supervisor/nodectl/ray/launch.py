@@ -45,8 +45,7 @@ async def prepare(run: RayRun, claims: Claims, seed: str) -> Command:
     if ray.private:
         args = flags.merge(["--head", "--node-ip-address=127.0.0.1", "--disable-usage-stats"], args)
         env = {**LOOPBACK, "RAY_USAGE_STATS_ENABLED": "0"}
-    if not run.ends_cluster:
-        env |= {k: v for k, v in interrupt.ENVIRONMENT.items() if k not in settings.env}
+    env |= {k: v for k, v in interrupt.ENVIRONMENT.items() if k not in settings.env}
     args = (*args, *_sizes(args, run.context.service.spec.cgroup_limits))
     try:
         moved, variables = ports.assign(

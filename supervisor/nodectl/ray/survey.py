@@ -123,7 +123,9 @@ async def join(ray: RayRun, folder: Folder) -> bool:
     for tries in itertools.count():
         if joined := await _find_entry(ray):
             break
-        if time.monotonic() > deadline:
+        if "gcs" in health.failing(ray.state):  # That is not the raylet's fault.
+            deadline = time.monotonic() + _JOIN_WITHIN
+        elif time.monotonic() > deadline:
             return False
         await asyncio.sleep(health.retry_gap(0.05, tries // 8, f"{ray.node_id} {tries}", 2.0))
     note_sockets(ray, folder)

@@ -24,7 +24,7 @@ def title(role: str) -> str:
 
 def as_verb(cause: str) -> str:
     """Return a cause in the form that can follow its subject."""
-    return cause if cause.startswith(("exited", "did", "has")) else f"was {cause}"
+    return cause if cause.startswith(("exited", "was")) else f"was {cause}"
 
 
 def of_ray_start(ended: Exit, lines: Sequence[str]) -> Exit:
@@ -65,7 +65,7 @@ def of_outside_drain(ended: Exit, setup: Setup) -> Exit:
 
 
 def of_failed_checks(why: str, ray: RayState, setup: Setup) -> Exit:
-    if ray.drained_outside:
+    if ray.drained_outside and not setup.is_head:
         return Exit(Kind.DRAINED, _with_loss(f"{_DRAINED}; {why}", setup))
     return Exit(Kind.UNRESPONSIVE, _with_loss(why, setup))
 

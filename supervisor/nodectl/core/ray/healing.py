@@ -3,7 +3,8 @@
 A heal has these steps, and `Healing` records how far it has come:
 
 1. The component exits, is found frozen, or is asked to restart.
-2. A raylet that still works is drained. The GCS is told that the old raylet is gone.
+2. A raylet that still works is drained, and its workers are interrupted as in a stop. The GCS is
+   told that the old raylet is gone.
 3. Every process of the component's last generation is stopped.
 4. After a backoff, the keeper starts it with its old command. A raylet gets a new node id.
 5. The heal is over once the raylet has joined, or the dashboard answers.
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from nodectl.core import exits, order
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopRequest
+from nodectl.core.ray import roles
 from nodectl.core.ray_state import Check, Component, Healing, Listing, RayState
 from nodectl.core.run import Member
 from nodectl.core.spec import ServiceSpec, Stop
@@ -64,11 +66,13 @@ def begin(ray: RayState, role: str, ended: Exit, spec: ServiceSpec, now: float) 
 def with_request(
     ray: RayState, role: str, stop: Stop, request: StopRequest, now: float
 ) -> RayState:
-    """Give a heal that has just begun the times of the request, as a stop of Ray would have."""
+    """Give a heal the times that a stop of Ray would have. A second request can only hasten it."""
     spec = ServiceSpec(role, role, (), stop=replace(stop, drain=("ray",)))
-    plan = order.plan([spec], {role: ()}, request, now)[role]
-    drain_until = plan.term_at if plan.drain_for else 0.0
-    healing = replace(ray.healing[role], drain_until=drain_until, kill_at=plan.kill_at)
+    plan, healing = order.plan([spec], {role: ()}, request, now)[role], ray.healing[role]
+    drain_until, kill_at = plan.term_at if plan.drain_for else 0.0, plan.kill_at
+    if healing.kill_at is not None:
+        drain_until, kill_at = min(drain_until, healing.drain_until), min(kill_at, healing.kill_at)
+    healing = replace(healing, drain_until=drain_until, kill_at=kill_at, start_at=0.0)
     return replace(ray, healing={**ray.healing, role: healing})
 
 
@@ -156,6 +160,16 @@ def signal_for(role: str, process_role: str, waited: float, timeout: float) -> i
     graces = {"raylet": 0.0, "agent": min(_AGENT_GRACE, timeout)}
     grace = graces.get(process_role, timeout) if role == "raylet" else 0.0
     return signal.SIGTERM if waited < grace else signal.SIGKILL
+
+
+def is_unused(
+    members: Sequence[Member], role: Mapping[int, str], strangers: int, ray: RayState
+) -> bool:
+    """Return whether a raylet can be replaced at no cost: no work, no driver and no object.
+
+    `strangers` counts the raylet's clients that are not processes of this run.
+    """
+    return not (strangers or roles.work(members, role, set()) or (ray.store and ray.store.used))
 
 
 def next_node_id(node_id: str) -> str:

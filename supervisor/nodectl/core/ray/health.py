@@ -74,7 +74,7 @@ def due(service: Service, run: Run, setup: Setup) -> set[str]:
         return {START}
     heals = healing.due(ray)
     if not ray.joined and "raylet" not in ray.lost and not healing.is_replacing(ray, "raylet"):
-        return {JOIN, *heals}
+        return {JOIN, *heals, *(["gcs"] if "raylet" in ray.healing else [])}
     checks = {*setup.checks, *ray.components, *(ray.joined.agent_ports if ray.joined else ())}
     down = {*ray.lost, *ray.healing}
     return heals | (checks - down - set(healing.OF_RAYLET if "raylet" in down else ()))
@@ -182,9 +182,10 @@ def verdict(ray: RayState, setup: Setup, now: float) -> Verdict | None:
     return None
 
 
-def may_heal_raylet(ray: RayState) -> bool:
+def may_heal_raylet(ray: RayState, setup: Setup) -> bool:
     """Return whether a new raylet could join the same cluster, and is wanted there."""
-    return "gcs" not in failing(ray) and not (ray.listing.times_unknown or ray.drained_outside)
+    unwanted = ray.listing.times_unknown or ray.drained_outside
+    return "gcs" not in failing(ray) and (setup.is_head or not unwanted)
 
 
 def why_frozen(ray: RayState, setup: Setup, name: str, now: float) -> str | None:

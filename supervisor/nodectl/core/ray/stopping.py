@@ -110,7 +110,7 @@ def waves(
 
     workers_until, raylet_until = plan.kill_at - spare, plan.kill_at - spare / 2
     workers: Wave = {"members": _workers(ray, members, role), "until": workers_until, "kill": True}
-    if not ray.joined:
+    if not ray.joined and "raylet" not in (*ray.lost, *ray.healing):
         # Half-started components wait for each other, ignore SIGTERM, and still spawn more.
         return [workers, brief(None, plan.kill_at, 2.0), brief(None, plan.kill_at, 1.0)]
     raylet = brief(stuck(ray), raylet_until, 1.0) if stuck(ray) else wave(("raylet",), raylet_until)
