@@ -1,6 +1,5 @@
 """Resolves `--address=auto` by Ray's own rules."""
 
-import os
 from collections.abc import Mapping, Sequence
 
 from nodectl.config import flags
@@ -11,8 +10,7 @@ def resolve(env: Mapping[str, str], args: Sequence[str]) -> str:
     """Return the address of the head to join. Raises ValueError if there is none to be found."""
     if (given := env.get("RAY_ADDRESS", "")) not in ("", "auto"):
         return given
-    base = env.get("RAY_TMPDIR") or env.get("TMPDIR") or "/tmp"
-    path = f"{flags.value(args, '--temp-dir') or os.path.join(base, 'ray')}/ray_current_cluster"
+    path = f"{flags.temp_dir(args, env)}/ray_current_cluster"
     latest = procfs.read_file(path).decode(errors="replace").strip()
     running = _heads_of_local_raylets()
     if len(running) == 1 or (running and not latest):

@@ -20,7 +20,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from nodectl.host import cgroups, linux, notify, procfs, records, signals
+from nodectl.host import cgroups, journald, linux, notify, procfs, records, signals
 from nodectl.host.channel import Channel, Poller
 from nodectl.host.folder import Folder, listen, sign_lock
 from nodectl.host.keeper import Keeper
@@ -385,7 +385,8 @@ def _sign(handover: Handover, *others: int) -> None:
 def _complain(text: str) -> None:
     with contextlib.suppress(OSError):
         if select.select([], [2], [], 0)[1]:  # A stalled reader must not stall us.
-            os.write(2, f"nodectl: {text}\n".encode(errors="replace")[: select.PIPE_BUF])
+            line = f"{journald.prefix(journald.WARNING)}nodectl: {text}\n"
+            os.write(2, line.encode(errors="replace")[: select.PIPE_BUF])
 
 
 def main() -> NoReturn:
