@@ -1,10 +1,13 @@
 """Several nodes on one machine, those of other users, and users with no home."""
 
+import os
+
 import pytest
 
 from harness import SLEEP, kill, running, wait_for
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
+from nodectl.ray import leftovers
 
 # It is not Ray, but looks like one of its workers.
 LIKE_RAY = ["bash", "-c", "exec -a ray::IDLE sleep 300"]
@@ -87,6 +90,30 @@ def test_root_takes_no_process_of_another_user_from_a_users_lock(nodes, nobody):
         theirs, other = ("{}:{}".format(*one) for one in (launcher, procfs.identify(roots.pid)))
         (node.state / "lock").write_text(signed.replace(theirs, other))
         assert folder.holders() == [daemon]
+
+
+def test_root_follows_no_link_from_a_users_node_to_its_own(nodes, nobody):
+    users, roots = nodes(uid=nobody), nodes("roots")
+    users.start(one=SLEEP)
+    assert roots("stop", "--name=default").stderr == ""
+    roots.start(one=SLEEP)
+    (link := users.state / "control.sock").symlink_to(roots.state / "control.sock")
+    assert "leads to a process of root" in roots("stop", "--name=default", code=1).stderr
+    link.unlink()
+    assert roots.status()["ready"]
+
+
+def test_root_prunes_only_what_the_nodes_user_could(nodes, nobody, folder):
+    node = nodes(uid=nobody)
+    node.start(one=SLEEP)
+    (folder / "roots/session_1").mkdir(parents=True)
+    (kept := folder / "roots/session_1/file").touch()
+    leftovers.record_session(Folder(str(node.state)), str(kept.parent), {})
+    for path in (node.state / "ray-sessions", *node.state.glob("ray-sessions/*")):
+        os.chown(path, nobody, nobody)
+    (told,) = nodes("roots").json("prune", "--name=default")
+    assert "Permission denied" in told["why"]
+    assert kept.exists()
 
 
 @pytest.mark.parametrize("home", [None, "/"], ids=["unset", "unwritable"])

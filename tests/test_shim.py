@@ -1,5 +1,6 @@
 """`nodectl shim`, with a stand-in for Ray. tests/deployment has Ray's own tools."""
 
+import os
 import signal
 import subprocess
 
@@ -63,6 +64,7 @@ def test_a_wrapper_that_finds_the_shim_again_does_not_loop(ray, folder):
 def test_only_a_shim_is_overwritten(node, folder):
     assert "export PATH=" in node("shim", "bin").stdout
     node("shim", "bin")
+    assert "DIR is empty" in node("shim", "", code=2).stderr
     script(folder / "real/ray", "mine")
     (folder / "link").mkdir()
     (folder / "link/ray").symlink_to(folder / "nowhere")
@@ -99,6 +101,19 @@ def test_starts_at_one_moment_each_add_a_node_and_stop_takes_only_those(ray, nod
 def test_a_start_that_times_out_leaves_no_node(ray, node):
     ray("start", AWAY, "--timeout=0.2", code=1)
     assert names_running(node) == []
+
+
+@pytest.mark.parametrize("name", ["", "mine"])
+def test_ray_start_does_not_run_a_config_that_another_user_left(ray, node, nobody, folder, name):
+    config = folder / "nodectl.toml"
+    config.write_text('services.one.command = ["sleep", "300"]')
+    os.chown(config, nobody, nobody)
+    ray.env |= {"NODECTL_NAME": name, "NODECTL_CONFIG": ""}
+    assert f"{config} is nobody's" in ray("start", AWAY, "--no-wait", code=2).stderr
+    assert names_running(node) == []
+    ray.env["NODECTL_CONFIG"] = str(config)
+    ray("start", AWAY, "--no-wait")
+    ray("stop")
 
 
 # --address=auto

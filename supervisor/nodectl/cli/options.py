@@ -110,11 +110,12 @@ history_options: Callable[[Any], Any] = together(
 
 
 class Preset(NamedTuple):
-    """What the `ray` shim has chosen before a command runs. See `Target` for the last two."""
+    """What the `ray` shim has chosen before a command runs. See `Target` for the last three."""
 
     name: str | None = None
     ray: str | None = None
     finds_config: bool = True
+    as_ray: bool = False
 
 
 def any_target() -> Target:
@@ -125,7 +126,7 @@ def any_target() -> Target:
         context.meta.get(f"nodectl.{key}") for key in ("name", "config", "state_dir")
     )
     folder = locate(preset.name or name, state_dir)
-    return Target(folder, config, state_dir, preset.ray, preset.finds_config)
+    return Target(folder, config, state_dir, preset.ray, preset.finds_config, preset.as_ray)
 
 
 def target() -> Target:

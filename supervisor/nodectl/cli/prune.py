@@ -5,6 +5,7 @@ import click
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
 from nodectl.core import text
+from nodectl.lifecycle import owners
 
 
 @click.command()
@@ -22,7 +23,9 @@ def prune(dry_run: bool, as_json: bool) -> None:
 
     from nodectl.ray import leftovers
 
-    told = leftovers.prune(options.target().folder, dry_run=dry_run)
+    folder = options.target().folder
+    owners.become_owner(folder)
+    told = leftovers.prune(folder, dry_run=dry_run)
     if as_json:
         render.say_json(msgspec.to_builtins(told))
         return

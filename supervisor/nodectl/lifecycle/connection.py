@@ -162,6 +162,7 @@ class Connection:
 
     def _ask(self, path: str, body: object, silence: float) -> Generator[Any, None, None]:
         with self._connect(silence) as connection:
+            owners.require_owner_listens(self.folder, connection)
             for status, answer in exchange(connection, f"/v1/{path}", body):
                 if status != 200:
                     raise NodectlError(answer["error"], 2 if status < 500 else 1)

@@ -59,13 +59,30 @@ def require_access(folder: Folder) -> Folder:
     return folder
 
 
+def _peer_uid(connection: socket.socket) -> int:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(peer)[1])
+
+
+def require_owner_listens(folder: Folder, connection: socket.socket) -> None:
+    """Raise if the control socket of another user's node leads to a third user's process.
+
+    The owner could make it a link, and so have root stop a node that is not theirs.
+    """
+    owner = uid_of(folder)
+    if owner not in (None, os.geteuid(), peer := _peer_uid(connection)):
+        raise NodectlError(
+            f"{folder.control} leads to a process of {user_name(peer)}, but the node is"
+            f" {user_name(owner or 0)}'s (remove that file)"
+        )
+
+
 def public_status(folder: Folder, timeout: float) -> Status | None:
     """The status that a system's node shows to every user, or None if it gives none now."""
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(public.address(folder))
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(peer)[1] == uid_of(folder):  # Anyone can bind such an address.
+        if _peer_uid(connection) == uid_of(folder):  # Anyone can bind such an address.
             with connection.makefile("rb") as answer:
                 return cast(Status, json.load(answer))
     return None
@@ -87,7 +104,7 @@ def acting_as(account: pwd.struct_passwd) -> Iterator[None]:
 
 
 def become_owner(folder: Folder) -> None:
-    """As root, become the node's owner for good, since that user wrote the commands it stores."""
+    """As root, become the node's owner for good, who wrote the commands and paths it stores."""
     if os.geteuid() or not (uid := uid_of(folder)):
         return
     try:

@@ -31,6 +31,8 @@ _FURTHER = re.compile(r"ray-([1-9][0-9]*)")
 
 def write(directory: str) -> str:
     """Write or renew the shim in this folder, and return its path."""
+    if not directory:
+        raise NodectlError('DIR is empty (write "." for the current folder)', 2)
     path = os.path.join(os.path.abspath(directory), "ray")
     if os.path.lexists(path) and (os.path.islink(path) or not executable.is_shim(path)):
         raise NodectlError(

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from nodectl.config.find import config_path
+from nodectl.config.find import FILE_NAME, config_path
 from nodectl.host import notify
 from nodectl.host.folder import Folder
+from nodectl.lifecycle import owners
 from nodectl.lifecycle.errors import NodectlError
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Target(NamedTuple):
     """The `ray` command to use if the config names none."""
     finds_config: bool = True
     """Whether a config other than that of `--config` is looked for."""
+    as_ray: bool = False
+    """Whether the call came through the shim, from someone who may not know of any config."""
 
     def named_config(self) -> str | None:
         """The config that the option or the environment names, as opposed to one searched for."""
@@ -43,7 +46,10 @@ class Target(NamedTuple):
         """The full path of the config that a new node would read, if there is one."""
         if not (self.finds_config or self.config_option):
             return None
-        return config_path(self.named_config(), os.environ)
+        path = config_path(named := self.named_config(), os.environ)
+        if self.as_ray and not named and path == os.path.abspath(FILE_NAME):
+            _refuse_foreign(path)
+        return path
 
     def invocation(self, flags: Flags = Flags()) -> "Invocation":  # noqa: B008 (it is immutable)
         """What a node started from this process would remember of how it was started."""
@@ -56,6 +62,16 @@ class Target(NamedTuple):
             message = "the current folder no longer exists (cd to one that does)"
             raise NodectlError(message, 2) from None
         return Invocation(name, config, cwd, env, ray=self.ray, **flags._asdict())
+
+
+def _refuse_foreign(config: str) -> None:
+    """Raise unless the file is this user's or root's. Anyone can leave one in, say, /tmp."""
+    if (uid := os.lstat(config).st_uid) not in (0, os.geteuid()):
+        raise NodectlError(
+            f"{config} is {owners.user_name(uid)}'s, so `ray start` does not run its commands"
+            " (start from another folder, or name it in NODECTL_CONFIG)",
+            2,
+        )
 
 
 @contextlib.contextmanager
