@@ -70,11 +70,18 @@ def test_nodes_at_rest_move_no_more_bytes_among_3000_than_among_two(nodes):
 def test_a_gcs_that_is_slow_is_left_alone_and_one_that_is_frozen_is_not(node):
     rays.private(node, live={"interval": 0.3, "timeout": 1, "failures": 3})("start")
     [gcs] = node.pids(role="gcs")
-    # Without the threads that take calls, it answers none, while its main thread works on.
+    work = """
+        from ray.experimental.internal_kv import _internal_kv_put
+        mark("busy")
+        for _ in range(200_000):
+            _internal_kv_put(b"key", bytes(100_000))
+    """
+    # The threads that would answer us are held, while the others serve a driver.
     threads = Path(f"/proc/{gcs}/task").iterdir()
-    pollers = [int(t.name) for t in threads if (t / "comm").read_text().startswith("server.poll")]
-    with contextlib.ExitStack() as stack:
-        for thread in pollers:
+    ours = [int(t.name) for t in threads if (t / "comm").read_text().startswith("node_manager")]
+    with rays.driver(node, work), contextlib.ExitStack() as stack:
+        rays.marked(node, "busy")
+        for thread in ours:
             stack.enter_context(held("freeze", thread))
         wait_for(
             lambda: "at work, so it is left alone" in node.service("ray")["detail"], 30, node.status

@@ -73,7 +73,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
     failures: int = 0
     silent_since: float = 0.0
     cpu: int | None = None
-    """The CPU time of the process's main thread at the last failure."""
+    """The CPU time of the process at the last failure."""
     excused: int = 0
     """How many of the failures do not count, since the process was at work meanwhile."""
 

@@ -46,10 +46,14 @@ def read_words(path: str) -> list[str]:
     return [os.fsdecode(word) for word in read_file(path).split(b"\0")[:-1]]
 
 
-def main_thread(pid: int) -> tuple[str, int] | None:
-    """Return the state of a process's main thread, and its CPU time in clock ticks."""
-    fields = read_file(f"/proc/{pid}/task/{pid}/stat").rpartition(b")")[2].split()
-    return (fields[0].decode(), int(fields[11]) + int(fields[12])) if fields else None
+def threads(pid: int) -> dict[int, tuple[str, int]]:
+    """Return the state of each thread of a process, and its CPU time in clock ticks, by its id."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            if fields := read_file(f"/proc/{pid}/task/{tid}/stat").rpartition(b")")[2].split():
+                found[int(tid)] = fields[0].decode(), int(fields[11]) + int(fields[12])
+    return found
 
 
 def read(pid: int) -> Process | None:

@@ -19,6 +19,9 @@ from nodectl.ray.rpc import CallError
 from nodectl.ray.run import RayRun
 
 
+_GCS_NOISE = 2
+
+
 class Checks:
     def __init__(self, ray: RayRun) -> None:
         self._ray = ray
@@ -73,15 +76,21 @@ class Checks:
             heal.begin(ray, "raylet", ended, evidence, StopRequest("nodectl"))
 
     def _activity(self, name: str) -> Activity | None:
-        """Return what the main thread of a component or an agent is doing."""
+        """Return how much a component or an agent is working."""
         if name in health.AGENTS:
             members = self._ray.context.members()
             pid = next((p.pid for p in members if roles.agent(p.argv) == name), None)
         else:
             component = self._ray.state.components.get(name)
             pid = component.identity[0] if component and name != "raylet" else None
-        thread = procfs.main_thread(pid) if pid else None
-        return Activity(thread[1], thread[0] in "RD") if thread else None
+        threads = procfs.threads(pid) if pid else {}
+        # The GCS spreads its work over threads, and some use a little CPU at all times.
+        # Each of the others works in its main thread.
+        working = [thread for tid, thread in threads.items() if name == "gcs" or tid == pid]
+        if not working:
+            return None
+        cpu, runnable = sum(t for _, t in working), any(state in "RD" for state, _ in working)
+        return Activity(cpu, runnable, noise=_GCS_NOISE if name == "gcs" else 0)
 
     async def _ask(self, name: str, timeout: float) -> str | None:
         """Return why the check failed, or None if it passed."""

@@ -52,11 +52,13 @@ class Setup(Struct, frozen=True):
 
 
 class Activity(NamedTuple):
-    """What the kernel says of the main thread of a process that did not answer."""
+    """What the kernel says of a process that did not answer."""
 
     cpu: int
     runnable: bool
     """Whether it is running, or waits only for a core or for the disk."""
+    noise: int = 0
+    """How many clock ticks it may use between two checks without doing any work."""
 
 
 class Verdict(NamedTuple):
@@ -114,7 +116,8 @@ def after_check(
         return ray
     if fault:
         since = earlier.silent_since if earlier.failures else asked_at
-        working = activity and (activity.runnable or earlier.cpu not in (None, activity.cpu))
+        used = activity.cpu - earlier.cpu if activity and earlier.cpu is not None else 0
+        working = activity and (activity.runnable or used > activity.noise)
         excused = earlier.failures + 1 if working else earlier.excused
         check = Check(
             fault, earlier.failures + 1, since, activity.cpu if activity else None, excused
