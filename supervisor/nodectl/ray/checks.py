@@ -18,7 +18,6 @@ from nodectl.ray import components, heal, leftovers, logs
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import RayRun
 
-
 _GCS_NOISE = 2
 
 
