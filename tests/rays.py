@@ -101,3 +101,22 @@ def version():
     code = "from importlib.metadata import version; print(version('ray'))"
     said = subprocess.check_output([RAY_BIN / "python", "-c", code], text=True)
     return tuple(map(int, said.split(".")[:2]))
+
+
+_COUNT = """
+    @ray.remote(num_cpus=1)
+    class Counter:
+        count = 0
+        def add(self):
+            self.count += 1
+            return self.count
+    named = dict(name="counter", namespace="test", lifetime="detached", get_if_exists=True)
+    counter = Counter.options(**named).remote()
+    print(ray.get(counter.add.remote(), timeout=60))
+"""
+
+
+def counted(node):
+    """The next number from a detached actor, which is made on the first call."""
+    with driver(node, _COUNT) as job:
+        return int(output(job))

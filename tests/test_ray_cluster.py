@@ -153,23 +153,7 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
     store.start(redis={"command": redis, "ready": {"tcp": f"127.0.0.1:{port}"}})
     rays.start_together(head, worker)
     worker_id = worker.status()["ray"]["node_id"]
-    count = """
-        @ray.remote(num_cpus=1)
-        class Counter:
-            count = 0
-            def add(self):
-                self.count += 1
-                return self.count
-        named = dict(name="counter", namespace="test", lifetime="detached", get_if_exists=True)
-        counter = Counter.options(**named).remote()
-        print(ray.get(counter.add.remote(), timeout=60))
-    """
-
-    def counted():
-        with rays.driver(head, count) as job:
-            return int(rays.output(job))
-
-    assert counted() == 1
+    assert rays.counted(head) == 1
     os.kill(store.service("redis")["pid"], signal.SIGSTOP)
     wait_for(lambda: "the GCS's Redis has not answered" in head.http("/readyz")[1])
     assert 'component_up{component="redis"} 0' in head.http("/metrics")[1]
@@ -180,10 +164,10 @@ def test_a_head_that_stores_its_state_in_redis_comes_back_to_its_workers_and_act
     for restarts, role in enumerate(["gcs", "raylet"], start=1):
         kill(*head.pids(role=role))
         head.wait("ray", 90, restarts=restarts, ready=True)
-        assert counted() == 1 + restarts
+        assert rays.counted(head) == 1 + restarts
         assert "the cluster's state goes" not in head("why", "ray").stdout
     head("restart")
-    assert counted() == 4
+    assert rays.counted(head) == 4
     worker.wait("ray", restarts=0, ready=True)
     alive = {row["node_id"] for row in head.json("nodes")["nodes"] if row["state"] == "alive"}
     assert alive == {head.status()["ray"]["node_id"], worker_id}

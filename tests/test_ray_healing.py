@@ -26,22 +26,6 @@ from nodectl.host import cgroups
 
 NO_TOKEN = {"RAY_AUTH_MODE": "disabled"}
 LESSER = ["dashboard", "autoscaler", "log-monitor", "client-server"]
-COUNT = """
-    @ray.remote(num_cpus=1)
-    class Counter:
-        count = 0
-        def add(self):
-            self.count += 1
-            return self.count
-    named = dict(name="counter", namespace="test", lifetime="detached", get_if_exists=True)
-    counter = Counter.options(**named).remote()
-    print(ray.get(counter.add.remote(), timeout=60))
-"""
-
-
-def counted(node):
-    with rays.driver(node, COUNT) as job:
-        return int(rays.output(job))
 
 
 def jobs(path="", body=None):
@@ -82,7 +66,7 @@ def test_each_component_of_a_head_heals_and_the_cluster_keeps_its_work(nodes):
     worker = rays.worker(nodes, env=NO_TOKEN, args=[*rays.SMALL, "--node-ip-address=127.0.0.3"])
     rays.start_together(head, worker)
     [gcs], folder = head.pids(role="gcs"), head.folder
-    assert counted(head) == 1
+    assert rays.counted(head) == 1
     script = f"cd {folder}; touch began; until [ -e go ]; do sleep 0.1; done"
     long_job = submit(script, entrypoint_num_cpus=1)
     wait_for((folder / "began").exists, 60)
@@ -98,7 +82,7 @@ def test_each_component_of_a_head_heals_and_the_cluster_keeps_its_work(nodes):
         assert f"ray.{role}: the {role} was killed by SIGKILL" in head("why").stdout
     await_healed(head, "client-server", 2)
 
-    assert counted(head) == 2
+    assert rays.counted(head) == 2
     (folder / "go").touch()
     await_job(long_job)
     await_job(submit("true"))

@@ -7,7 +7,6 @@ import resource
 import select
 import socket
 from collections.abc import Generator
-from typing import Any
 
 import msgspec
 import uvicorn
@@ -82,7 +81,6 @@ class _Protocol(H11Protocol):
 
 class Server(uvicorn.Server):
     def __init__(self, routes: list[Route], listener: socket.socket) -> None:
-        options: dict[str, Any] = {"access_log": False, "log_config": None, "log_level": "error"}
         super().__init__(
             uvicorn.Config(
                 _application(routes),
@@ -92,7 +90,9 @@ class Server(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 h11_max_incomplete_event_size=LARGEST_REQUEST,
-                **options,
+                access_log=False,
+                log_config=None,
+                log_level="error",
             )
         )
         self._listener = listener
