@@ -56,6 +56,53 @@ def every_key():
     return root.keys()
 
 
+# The node's reactions
+
+
+def test_every_key_of_the_reactions(config):
+    found = config.load(f"""
+        [node]
+        disk_full = "97.5 %"
+        on_event = {{ command = "echo 'a b'", kinds = "Exit", timeout = "1m" }}
+        preemption = {{ provider = "GCP", endpoint = "[::1]:8169/", notice = "2m" }}
+        {A}""").reactions
+    assert msgspec.to_builtins(found) == {
+        "on_event": {
+            "command": ("echo", "a b"),
+            "directory": str(config.folder),
+            "kinds": ("exit",),
+            "timeout": 60,
+        },
+        "preemption": {"provider": "gcp", "endpoint": "[::1]:8169", "notice": 120},
+        "disk_full": 0.975,
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("on_event = { command = 'true', kinds = ['exited'] }", '(did you mean "exit"?)'),
+        ("on_event = { command = 'true', kinds = [] }", "is empty"),
+        ("on_event = { kinds = ['exit'] }", 'needs a "command"'),
+        ("on_event = { command = './absent' }", "there is no program"),
+        ("on_event = { command = 'cat > x' }", 'needs a shell (write ["sh", "-c", …])'),
+        ("on_event = 'true'", "expected a table"),
+        ("preemption = { provider = 'gce' }", "is none of aws, gcp, azure"),
+        ("preemption = {}", 'needs a "provider"'),
+        ("preemption = { provider = 'aws', notice = 5 }", 'is for "gcp" alone'),
+        *(
+            (f"preemption = {{ provider = 'aws', endpoint = '{endpoint}' }}", "is not an address")
+            for endpoint in ("", "8169", "https://localhost", "localhost/latest", "localhost:0")
+        ),
+        *((f"disk_full = {x}", "not a percentage") for x in ("0.9", "'0%'", "'101%'", "'nan%'")),
+    ],
+)
+def test_a_bad_reaction_is_one_fault(config, line, fault):
+    [found] = config.faults(f"[node]\n{line}\n{A}")
+    assert found.startswith(f"node.{line.split()[0]}")
+    assert fault in found
+
+
 # Services
 
 

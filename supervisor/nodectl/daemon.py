@@ -33,9 +33,11 @@ from nodectl.host import journald, linux, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.host.signals import TAKEN
+from nodectl.observers.alerts import Alerts
 from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
 from nodectl.observers.outlet import Console, Outlet
+from nodectl.observers.preemption import PreemptionWatch
 from nodectl.observers.public_status import PublicStatus
 from nodectl.observers.systemd import SystemdStatus
 from nodectl.ray.observer import RayObserver
@@ -67,6 +69,8 @@ class Daemon:
     async def _add_observers(self) -> None:
         observers = self._engine.observers
         observers.add(self._ray)
+        observers.add(Alerts(self._engine))
+        observers.add(PreemptionWatch(self._operations))
         if self._handover["foreground"]:
             observers.add(event_log(self._console, self._engine.state.launch.invocation.log_format))
             observers.add(mirror := Mirror(self._engine))

@@ -5,7 +5,7 @@ import re
 import tomllib
 from typing import Any, get_args
 
-from nodectl.config import limits, ray, services, table
+from nodectl.config import limits, ray, reactions, services, table
 from nodectl.config.table import ConfigError, Table
 from nodectl.config.variables import Scope
 from nodectl.core import order, units
@@ -88,9 +88,14 @@ def read(root: Table, invocation: Invocation) -> NodeSpec:
         containment=setting(
             "containment", containments, "auto", invocation.env.get(variable), variable
         ),
+        reactions=reactions.read(node, scope),
     )
     if spec.http == spec.grpc != default.grpc and units.address(spec.grpc)[1]:
         node.fault("grpc", 'is the address of "http" too (each needs a port of its own)')
+    if alert := spec.reactions.on_event:
+        as_service = ServiceSpec("", "", alert.command, directory=alert.directory)
+        if fault := services.missing(as_service, invocation.env):
+            node.table("on_event").fault("command", fault[1])
     root.close()
     return spec
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from nodectl.core import order, text
+from nodectl.core.kinds import EventKind
 from nodectl.core.node import Node
 from nodectl.core.run import Run
 from nodectl.core.service import INACTIVE, Phase, Service
@@ -82,7 +83,7 @@ def only_waits_outside(node: Node) -> bool:
     )
 
 
-def transition(old: Service, new: Service) -> tuple[str, str] | None:
+def transition(old: Service, new: Service) -> tuple[EventKind, str] | None:
     """Return the kind and the text of the history's event for a change, if it deserves one."""
     if new.ready and not old.ready:
         return "ready", "ready"

@@ -9,6 +9,7 @@ ServiceType = Literal["simple", "oneshot", "forking"]
 RestartPolicy = Literal["always", "on-failure", "never"]
 Interrupt = Literal["auto", "preempt", "workers-first"]
 Containment = Literal["auto", "cgroup", "keeper"]
+Provider = Literal["aws", "gcp", "azure"]
 
 
 class Timing(Struct, frozen=True):
@@ -109,11 +110,36 @@ POLICY = frozenset({"after", "essential", "required", "restart", "restart_with",
 """The fields that a reload can change without a restart."""
 
 
+class OnEvent(Struct, frozen=True):
+    command: tuple[str, ...]
+    directory: str
+    kinds: tuple[str, ...] = ()
+    """Empty for all kinds."""
+    timeout: float = 10.0
+
+
+class Preemption(Struct, frozen=True):
+    provider: Provider
+    endpoint: str = "169.254.169.254:80"
+    """All three clouds serve their metadata there."""
+    notice: float = 30.0
+    """From GCP's notice until the machine ends."""
+
+
+class Reactions(Struct, frozen=True):
+    """The keys of `[node]` that observers follow. A reload changes them in place."""
+
+    on_event: OnEvent | None = None
+    preemption: Preemption | None = None
+    disk_full: float = 0.9
+
+
 class NodeSpec(Struct, frozen=True):
     services: tuple[ServiceSpec, ...]
     http: str = "127.0.0.1:0"
     grpc: str = "127.0.0.1:0"
     containment: Containment = "auto"
+    reactions: Reactions = Reactions()
 
 
 class Invocation(Struct, frozen=True):

@@ -36,7 +36,7 @@ def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[Sta
     node = core.new(launch.spec.services, launch.began, launch.strict_for)
     launch = replace(launch, spec=replace(launch.spec, services=()))  # They are in `node`.
     ends = {name: logs.Log(folder.logs, name).end() for name in logs.names(folder.logs)}
-    return State(launch, node, mirrored=ends), True
+    return State(launch, node, mirrored=ends, reactions=launch.spec.reactions), True
 
 
 async def take_over(

@@ -8,6 +8,7 @@ from typing import NoReturn
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit
+from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopPlan
 from nodectl.core.reports import ExitReport, ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
@@ -89,7 +90,7 @@ class Context:
     def post(self, event: e.RunEvent) -> None:
         self._shared.post(event)
 
-    def record(self, kind: str, message: str, details: history.Details | None = None) -> None:
+    def record(self, kind: EventKind, message: str, details: history.Details | None = None) -> None:
         self._shared.recorder.of_run(self.run, kind, message, details)
 
     def record_part(

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, NoReturn, Protocol
 from nodectl.core import events as e
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
+from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopPlan, StopRequest
 from nodectl.core.reports import ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
@@ -74,7 +75,7 @@ class RunContext(Protocol):
     def post(self, event: e.RunEvent) -> None:
         """Tell the core."""
 
-    def record(self, kind: str, message: str) -> None:
+    def record(self, kind: EventKind, message: str) -> None:
         """Add an event to the history."""
 
     def record_part(

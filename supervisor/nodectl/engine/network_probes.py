@@ -26,7 +26,7 @@ class ProbeError(Exception):
 
 
 @contextlib.asynccontextmanager
-async def _connection(
+async def connection(
     host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
     try:
@@ -45,7 +45,7 @@ async def _connection(
 
 
 async def tcp(address: str) -> None:
-    async with _connection(*units.address(address)):
+    async with connection(*units.address(address)):
         pass
 
 
@@ -64,7 +64,7 @@ async def http_status(url: str) -> int:
     target = urllib.parse.urlunsplit(("", "", parts.path or "/", parts.query, ""))
     headers = [("Host", parts.netloc.rpartition("@")[2]), ("Connection", "close")]
     port = parts.port or (443 if tls else 80)
-    async with _connection(parts.hostname or "", port, tls) as (reader, writer):
+    async with connection(parts.hostname or "", port, tls) as (reader, writer):
         peer = h11.Connection(h11.CLIENT)
         target = urllib.parse.quote(target, safe="%/?&=:@!$'()*+,;")
         writer.write(peer.send(h11.Request(method="GET", target=target, headers=headers)))

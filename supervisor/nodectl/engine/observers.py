@@ -9,6 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal, TypeVar
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
 _FINISH_WITHIN = 0.3
+SEE_OFF_WITHIN = 3.0
 
 
 class Metric(Struct, frozen=True):
@@ -48,6 +50,9 @@ class Observer:
 
     async def finish(self) -> None:
         """Complete what is under way. The node has stopped, and there is only a moment."""
+
+    async def see_off(self) -> None:
+        """Pass on the node's last event, which follows `finish`, within `SEE_OFF_WITHIN`."""
 
     def on_event(self, event: Event) -> None:
         """Take note of an event that was added to the history."""
@@ -134,9 +139,17 @@ class Observers:
         self._tasks = [asyncio.create_task(guarded.supervise()) for guarded in self._all]
 
     async def finish(self) -> None:
+        await self._await_each(lambda observer: observer.finish(), _FINISH_WITHIN)
+
+    async def see_off(self) -> None:
+        await self._await_each(lambda observer: observer.see_off(), SEE_OFF_WITHIN)
+
+    async def _await_each(
+        self, method: Callable[[Observer], Awaitable[None]], seconds: float
+    ) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FINISH_WITHIN):
-                await asyncio.gather(*(g.guard(g.observer.finish) for g in self._all))
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*(g.guard(partial(method, g.observer)) for g in self._all))
 
     def _each(self, method: Callable[[Observer], T], default: T) -> list[T]:
         return [guarded.call(method, default) for guarded in self._all]

@@ -169,13 +169,14 @@ class Operations:
         """Record the end of the node's stop, and return the exit code of `run`."""
         engine, shutdown = self.engine, self.engine.node.shutdown
         assert shutdown
-        if not engine.runners:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(engine.helpers.stop_all(), KILL_WAIT)
         await engine.observers.finish()
         result = self._stop_result(shutdown.began)
         details = history.NodeEnd(result.code, result.seconds or 0.0)
         engine.recorder.add_once(Event("stopped", None, result.message, details=details))
+        await engine.observers.see_off()
+        if not engine.runners:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(engine.helpers.stop_all(), KILL_WAIT)
         return result.code or shutdown.code
 
     # Restarting and reloading
@@ -226,12 +227,16 @@ class Operations:
             return Result(1, "nothing changed: the node is being stopped")
         fixed = [key for key in _FIXED_KEYS if getattr(spec, key) != getattr(launch.spec, key)]
         difference = asdict(core.compare(engine.node, spec.services))
+        before, after = asdict(engine.state.reactions), asdict(spec.reactions)
+        if keys := [key for key in after if after[key] != before[key]]:
+            difference["updated"]["[node]"] = keys
         changes = Changes(**difference, ignored=[f"node.{key}" for key in fixed])
         if dry_run:
             return Result(0, "nothing changed", changes=changes)
         details = history.Request(by, changes=changes)
         engine.recorder.add(Event("request", None, f"{by} asked to reload", details=details))
         earlier = engine.node.departed | {n: s.number for n, s in engine.node.services.items()}
+        engine.state.reactions = spec.reactions
         self._ask(e.Reloaded(spec.services, by))
         engine.tell_budget()
         return replace(await self._await_reloaded(changes, earlier, timeout), changes=changes)

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 
 from nodectl.core.ids import RunId
+from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopRequest
 from nodectl.store import history
 from nodectl.store.history import Details, Event
@@ -66,7 +67,9 @@ class Recorder:
         else:
             self.add(event)
 
-    def of_run(self, run: RunId, kind: str, message: str, details: Details | None = None) -> None:
+    def of_run(
+        self, run: RunId, kind: EventKind, message: str, details: Details | None = None
+    ) -> None:
         self.add_once(Event(kind, run.service, message, run.number, details))
 
     def warn(self, message: str) -> None:

@@ -6,11 +6,12 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from nodectl.core.kinds import EventKind
 from nodectl.core.reports import Changes, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.host import records
 
@@ -79,7 +80,7 @@ class _Line(Struct):
 
 
 class Event(Struct, frozen=True):
-    kind: str
+    kind: EventKind
     service: str | None
     message: str
     run: int | None = None
@@ -94,7 +95,7 @@ class Event(Struct, frozen=True):
 
     def to_json(self) -> dict[str, object]:
         """Return the event as it is stored and shown, with its details at the top level."""
-        common = {"format": records.FORMAT, "time": self.time, "kind": self.kind}
+        common: dict[str, object] = {"format": records.FORMAT, "time": self.time, "kind": self.kind}
         common |= {"service": self.service, "message": self.message}
         run = {} if self.run is None else {"run": self.run}
         return {**common, **run, **(msgspec.to_builtins(self.details) or {})}
@@ -111,7 +112,8 @@ class Event(Struct, frozen=True):
             return None
         if head.format > records.FORMAT:
             return None
-        return cls(head.kind, head.service, head.message, head.run, details, head.time)
+        named = cast(EventKind, head.kind)  # A later release may know more kinds.
+        return cls(named, head.service, head.message, head.run, details, head.time)
 
 
 class Position(Struct, frozen=True):

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from nodectl.core.node import Node
 from nodectl.core.reports import Report
 from nodectl.core.run import Run, Tally
-from nodectl.core.spec import Invocation, NodeSpec
+from nodectl.core.spec import Invocation, NodeSpec, Reactions
 from nodectl.host import records
 from nodectl.host.folder import Folder
 from nodectl.store import files, migrations
@@ -34,6 +34,13 @@ class Launch(Struct, frozen=True):
     strict_for: float
 
 
+class AlertQueue(Struct):
+    waiting: list[str] = []
+    """The JSON of each event for which the command of `on_event` has not yet ended."""
+    counts: dict[str, int] = {}
+    """By outcome."""
+
+
 class State(Struct):
     launch: Launch
     node: Node
@@ -52,6 +59,11 @@ class State(Struct):
     """By run, the events that an earlier daemon wrote after its last save. Repeats are skipped."""
     heard_until: float = 0.0
     """When this was stored. If an upgrade is undone, nodectl 0.1 records only later entries."""
+    reactions: Reactions = Reactions()
+    """As of the last reload."""
+    alerts: AlertQueue = field(default_factory=AlertQueue)
+    preempted: bool = False
+    """A spot notice has been acted on."""
 
 
 def read(folder: Folder) -> State | None:
