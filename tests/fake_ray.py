@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from nodectl.core import events as e
+from nodectl.core import probes
 from nodectl.core.ray_state import Check, Component, Joined, RayletFlags, RayState, StoreUsage
 from nodectl.core.run import Member, Run
 from nodectl.core.service import Phase, Service, step
@@ -97,6 +98,12 @@ class FakeContext:
 
     def record(self, kind, message):
         self.history.append((kind, message))
+
+    def hindered(self, probe, why):
+        self.state = probes.with_hindrance(self.state, probe, why)
+
+    def store(self, write):
+        write()
 
     def give_up(self, ended):
         self.ended = ended

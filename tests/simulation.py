@@ -18,6 +18,7 @@ import msgspec
 
 from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.engine import adoption, keepers
+from nodectl.engine.disk import Disk
 from nodectl.engine.engine import Engine
 from nodectl.engine.operations import Operations
 from nodectl.engine.plain import PlainDriver
@@ -104,8 +105,9 @@ class _Connection:
         self._world, self._run, self._loop = world, run, world.loop
 
     def send(self, message):
-        if message["type"] == "stop" and self._loop is self._world.loop:
-            self._world.keepers[self._run].schedule(message)
+        keeper = self._world.keepers.get(self._run)
+        if keeper and message["type"] == "stop" and self._loop is self._world.loop:
+            keeper.schedule(message)
 
     async def messages(self):
         keeper = self._world.keepers[self._run]
@@ -200,6 +202,7 @@ def simulated(folder, specs):
     with (
         mock.patch("time.monotonic", lambda: world.now),
         mock.patch("os.fdatasync"),
+        mock.patch.object(Disk, "attempt", lambda _, work, *__: work()),
         mock.patch.object(keepers, "KeeperConnection", lambda _, run, __: _Connection(world, run)),
     ):
         world.start_daemon()

@@ -170,6 +170,14 @@ def test_the_quick_commands_import_neither_msgspec_nor_the_config_loader(node, c
     assert not imported & {"msgspec", "nodectl.config.load"}
 
 
+def test_no_launch_waits_for_the_servers_or_for_rays_driver_to_load():
+    code = "import sys, nodectl.daemon; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "nodectl.engine.runner" in loaded
+    later = {"grpc", "google", "h11", "psutil", "starlette", "uvicorn", "nodectl.ray.driver"}
+    assert not loaded & {*later, "nodectl.config.load"}
+
+
 # `Client.stop` inside somebody's program
 
 

@@ -5,22 +5,24 @@ that this installation could take over the node there, and prints its version.
 """
 
 import asyncio
+import contextlib
 import gc
 import importlib
 import json
 import logging
 import os
 import signal
-import socket
 import sys
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import uvloop
 
 from nodectl import __version__
-from nodectl.api import control, health, http
 from nodectl.api.grpc_health import GrpcHealth
-from nodectl.core import units
+from nodectl.core.service import Phase, Service
 from nodectl.engine import adoption
 from nodectl.engine.connections import LauncherConnection
 from nodectl.engine.driver import Driver, RunContext
@@ -37,7 +39,6 @@ from nodectl.observers.alerts import Alerts
 from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
 from nodectl.observers.outlet import Console, Outlet
-from nodectl.observers.preemption import PreemptionWatch
 from nodectl.observers.public_status import PublicStatus
 from nodectl.observers.systemd import SystemdStatus
 from nodectl.ray.observer import RayObserver
@@ -45,7 +46,17 @@ from nodectl.store import public
 from nodectl.store import state as stored
 
 _HEARTBEAT = 1.0
-_LAZY_MODULES = ("nodectl.api.metrics", "structlog")
+_HEAD_START = 0.3
+_THREADS = 4
+_LATER_MODULES = ("nodectl.api.servers", "nodectl.config.containment", "nodectl.config.load")
+"""Imported after the first launches, and not on first use: the installation may change."""
+_GRPC_MODULES = ("nodectl.api.grpc_service", "nodectl.engine.network_probes")
+_OPTIONAL_MODULES = (
+    "nodectl.ray.driver",
+    "nodectl.ray.nodes",
+    "nodectl.observers.preemption",
+    "structlog",
+)
 
 
 class Daemon:
@@ -66,11 +77,10 @@ class Daemon:
     def _make_driver(self, context: RunContext) -> Driver:
         return self._ray.driver(context) if context.service.spec.ray else PlainDriver(context)
 
-    async def _add_observers(self) -> None:
+    def _add_observers(self) -> None:
         observers = self._engine.observers
         observers.add(self._ray)
         observers.add(Alerts(self._engine))
-        observers.add(PreemptionWatch(self._operations))
         if self._handover["foreground"]:
             observers.add(event_log(self._console, self._engine.state.launch.invocation.log_format))
             observers.add(mirror := Mirror(self._engine))
@@ -81,21 +91,25 @@ class Daemon:
             observers.add(PublicStatus(self._views))
         if not self._handover["stop"]:
             observers.add(grpc_health := GrpcHealth(self._views))
-            await grpc_health.bind()
+            grpc_health.bind()
 
     async def run(self) -> int:
         engine, signals = self._engine, Signals(self._operations)
-        await self._add_observers()
+        self._add_observers()
         orphaned = engine.tasks.spawn(self._launcher.serve(signals.take, signals.pass_on))
         await adoption.take_over(engine, self._handover, self._is_new, __version__, signals.take)
         for complaint in self._complaints:
             engine.recorder.warn(complaint)
         signals.listen()
+        await self._load_servers()
         if engine.tasks.broken.done():  # Before the first heartbeat, so that an upgrade is undone.
             return self._fail()
-        control_server = self._serve_http()
+        from nodectl.api import servers
+
+        control = servers.start(self._handover["fds"], self._operations, self._ray.nodes)
         engine.observers.start()
         engine.tasks.spawn(self._beat())
+        engine.tasks.spawn(engine.disk.watch())
         over = engine.tasks.spawn(engine.changes.until(lambda: engine.node.over))
         upgrade = self._operations.upgrade_to
         ends: list[asyncio.Future[Any]] = [orphaned, over, upgrade, engine.tasks.broken]
@@ -110,30 +124,37 @@ class Daemon:
             warning = "the launcher died; services run on unwatched until `start` or `stop`"
             engine.recorder.warn(warning)
         if not orphaned.done():
-            await control_server.see_clients_out(1.0)
+            await asyncio.gather(*(server.see_clients_out(1.0) for server in control))
         for outlet in self._outlets:
             outlet.finish(2.0)
         engine.storage.close(
             keep=not over.done() or bool(engine.runners or engine.helpers.running())
         )
-        await self._launcher.close()
+        with contextlib.suppress(TimeoutError):  # The launcher may be frozen.
+            await asyncio.wait_for(self._launcher.close(), 2.0)
         return 0
 
     def _fail(self) -> int:
         self._console.finish(1)
         return 1
 
-    def _serve_http(self) -> http.Server:
-        """Serve the health port and the control socket. Return the server of the latter."""
-        fds, routes = self._handover["fds"], health.routes(self._views)
-        if "http" in fds:
-            listener = socket.socket(fileno=fds["http"])
-            self._views.endpoints.http = units.join_address(*listener.getsockname()[:2])
-            self._engine.tasks.spawn(http.Server(routes, listener).serve_listener())
-        routes = routes + control.Control(self._operations, self._ray.nodes).routes()
-        server = http.Server(routes, socket.socket(fileno=fds["control"]))
-        self._engine.tasks.spawn(server.serve_listener())
-        return server
+    async def _load_servers(self) -> None:
+        """Import what no launch needs, once the first launches no longer compete for the CPU."""
+        engine = self._engine
+
+        def is_launching(service: Service) -> bool:
+            return service.preparing or (service.phase is Phase.STARTING and service.pid is None)
+
+        if self._is_new:
+            await engine.changes.until(
+                lambda: not any(map(is_launching, engine.node.services.values())), _HEAD_START
+            )
+        _load(_LATER_MODULES)
+        if not self._handover["stop"]:
+            _load(_GRPC_MODULES)
+            from nodectl.observers.preemption import PreemptionWatch
+
+            engine.observers.add(PreemptionWatch(self._operations))
 
     async def _beat(self) -> None:
         while True:
@@ -141,9 +162,24 @@ class Daemon:
             await asyncio.sleep(_HEARTBEAT)
 
 
-def _check(folder: Folder) -> None:
-    for module in _LAZY_MODULES:
+def _load(modules: Iterable[str]) -> None:
+    gc.disable()
+    for module in modules:
         importlib.import_module(module)
+    gc.enable()
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    """Return a pool whose threads all run already, since later no process may be free."""
+    pool, all_run = ThreadPoolExecutor(_THREADS), threading.Event()
+    for _ in range(_THREADS):
+        pool.submit(all_run.wait)
+    all_run.set()
+    return pool
+
+
+def _check(folder: Folder) -> None:
+    _load([*_LATER_MODULES, *_GRPC_MODULES, *_OPTIONAL_MODULES])
     stored.require(folder)
     print(__version__)
 
@@ -152,6 +188,7 @@ async def _serve(handover: Handover) -> NoReturn:
     launcher = await LauncherConnection.open(handover["fds"]["launcher"])
     if launcher.hello["protocol"] > protocol.PROTOCOL:
         sys.exit("nodectl: the running launcher is newer than the installed nodectl")
+    asyncio.get_running_loop().set_default_executor(_thread_pool())
     # Skip the interpreter's shutdown, which waits for threads and for gRPC.
     os._exit(await Daemon(handover, launcher).run())
 

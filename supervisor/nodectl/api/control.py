@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
@@ -79,13 +79,13 @@ def _line(message: object) -> bytes:
 
 async def _read(request: Request, kind: type[B]) -> B:
     data = b""
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > LARGEST_REQUEST:
-            raise HTTPException(413, "the request is larger than 64 KiB")
     try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > LARGEST_REQUEST:
+                raise HTTPException(413, "the request is larger than 64 KiB")
         body = msgspec.json.decode(data or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
         raise HTTPException(400, f"bad request: {error}") from None
     body.by = text.printable(body.by)
     return body

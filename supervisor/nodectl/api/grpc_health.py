@@ -1,57 +1,24 @@
-"""grpc.health.v1, for "" and for each service."""
+"""The gRPC health port.
+
+gRPC's server either takes every connection, or refuses new ones while idle ones stay. So the daemon
+accepts them itself, drops the idlest when there are too many, and relays the rest to that server.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+import contextlib
+import os
+import socket
 
-import grpc
-
+from nodectl.api import room
 from nodectl.core import units
 from nodectl.engine.observers import Observer
-from nodectl.engine.protobuf import HEALTH_SERVICE, HealthReply, HealthRequest, HealthStatus
 from nodectl.engine.views import Views
 
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # With it, a second node could bind the same port.
-    ("grpc.max_receive_message_length", 64 << 10),
-)
+_BLOCK = 1 << 14
+_WILDCARDS = ("0.0.0.0", "::")
 
-
-class _Health:
-    def __init__(self, views: Views) -> None:
-        self._views = views
-
-    def handler(self) -> grpc.GenericRpcHandler:
-        codecs = HealthRequest.FromString, HealthReply.SerializeToString
-        methods = {
-            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
-            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
-        }
-        return grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)
-
-    def _status(self, service: str) -> HealthStatus:
-        if not service:
-            ready = self._views.health().ready
-        elif (unready := self._views.unready(service)) is None:
-            return HealthStatus.SERVICE_UNKNOWN
-        else:
-            ready = not unready
-        return HealthStatus.SERVING if ready else HealthStatus.NOT_SERVING
-
-    async def _check(self, request: Any, context: Any) -> Any:
-        status = self._status(request.service)
-        if status is HealthStatus.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
-        return HealthReply(status=status)
-
-    async def _watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
-        while True:
-            told = self._status(request.service)
-            yield HealthReply(status=told)
-            await self._await_change(request.service, told)
-
-    async def _await_change(self, service: str, told: HealthStatus) -> None:
-        await self._views.engine.changes.until(lambda: self._status(service) is not told)
+_Pool = dict[asyncio.Task[None], None]
+"""Relays, with the one whose client has been silent for longest first."""
 
 
 class GrpcHealth(Observer):
@@ -59,27 +26,88 @@ class GrpcHealth(Observer):
 
     def __init__(self, views: Views) -> None:
         self._views = views
-        self._server: grpc.aio.Server | None = None
+        self._listener: socket.socket | None = None
+        self._inner = ""
+        # Apart, so that a flood of bare connections does not displace a quiet `Watch`.
+        self._silent: _Pool = {}
+        self._talking: _Pool = {}
+        self._pool_size = room.descriptors_per_port() // 4  # A relay takes three.
 
-    async def bind(self) -> None:
-        """Serve at the address that the node had before, unless that is taken."""
+    def bind(self) -> None:
+        """Listen at the address that the node had before, unless that is taken."""
         state = self._views.engine.state
-        address = state.grpc or state.launch.spec.grpc
-        server = grpc.aio.server(handlers=[_Health(self._views).handler()], options=_OPTIONS)
-        try:
-            port = server.add_insecure_port(address)
-        except RuntimeError:
-            return
-        await server.start()
-        self._server = server
-        state.grpc = self._views.endpoints.grpc = units.join_address(
-            units.address(address)[0], port
-        )
-        self._views.engine.storage.touch()
+        host, port = units.address(state.grpc or state.launch.spec.grpc)
+        both = host in _WILDCARDS and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+        with contextlib.suppress(OSError):
+            self._listener = socket.create_server(
+                ("::" if both else host, port), family=family, backlog=2048, dualstack_ipv6=both
+            )
+            self._listener.setblocking(False)
+            address = units.join_address(host, self._listener.getsockname()[1])
+            state.grpc = self._views.endpoints.grpc = address
+            self._views.engine.storage.touch()
 
     async def run(self) -> None:
-        if not self._server:
+        from nodectl.api import grpc_service
+
+        if not self._listener:
             self._views.engine.recorder.warn("the port for gRPC health is taken; retrying")
-        while not self._server:
+        while not self._listener:
             await asyncio.sleep(1)
-            await self.bind()
+            self.bind()
+        self._inner = f"nodectl/grpc/{os.urandom(8).hex()}"
+        server = await grpc_service.serve(self._views, self._inner, 2 * self._pool_size)
+        try:
+            while True:
+                await self._accept(self._listener)
+        finally:
+            await server.stop(None)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        try:
+            client, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # Such as a lack of descriptors.
+            await asyncio.sleep(0.1)
+            return
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._silent.pop(task, None)
+            self._talking.pop(task, None)
+            client.close()
+
+        relay = asyncio.create_task(self._relay(client))
+        relay.add_done_callback(forget)
+        self._put_last(relay, self._silent)
+
+    def _put_last(self, relay: asyncio.Task[None], pool: _Pool) -> None:
+        self._silent.pop(relay, None)
+        pool.pop(relay, None)
+        pool[relay] = None
+        if len(pool) > self._pool_size:
+            del pool[idlest := next(iter(pool))]
+            idlest.cancel()
+
+    async def _relay(self, client: socket.socket) -> None:
+        loop, relay = asyncio.get_running_loop(), asyncio.current_task()
+        assert relay
+
+        async def copy(source: socket.socket, sink: socket.socket, data: bytes) -> None:
+            while data := data or await loop.sock_recv(source, _BLOCK):
+                if source is client:
+                    self._put_last(relay, self._talking)
+                await loop.sock_sendall(sink, data)
+                data = b""
+            raise ConnectionAbortedError  # Ends the other direction too.
+
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if first := await loop.sock_recv(client, _BLOCK):
+                with socket.socket(socket.AF_UNIX) as server:
+                    server.setblocking(False)
+                    server.connect(f"\0{self._inner}")
+                    async with asyncio.TaskGroup() as directions:
+                        directions.create_task(copy(client, server, first))
+                        directions.create_task(copy(server, client, b""))
+        except* OSError:
+            pass

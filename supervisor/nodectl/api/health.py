@@ -1,15 +1,19 @@
 """The health routes and `/metrics`. They change nothing, and are all that TCP serves."""
 
+import asyncio
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from nodectl.api import metrics
 from nodectl.api.http import reply
 from nodectl.engine.views import Views
 
 
 def routes(views: Views) -> list[Route]:
     cached: dict[int, Response] = {}
+    scraping = asyncio.Lock()
 
     async def livez(request: Request) -> Response:
         return reply({"live": True})
@@ -34,14 +38,13 @@ def routes(views: Views) -> list[Route]:
         body = {"ready": not unready, "reasons": views.reasons(unready)}
         return reply(body, 503 if unready else 200)
 
-    async def metrics(request: Request) -> Response:
-        from nodectl.api import metrics  # Imported here, to save memory where nobody scrapes.
-
-        return Response(await metrics.render(views), media_type=metrics.CONTENT_TYPE)
+    async def scrape(request: Request) -> Response:
+        async with scraping:  # Scrapes take turns, so that many at once do not delay a poll.
+            return Response(await metrics.render(views), media_type=metrics.CONTENT_TYPE)
 
     return [
         Route("/livez", livez),
         Route("/readyz", readyz),
         Route("/readyz/{service}", service_readyz),
-        Route("/metrics", metrics),
+        Route("/metrics", scrape),
     ]

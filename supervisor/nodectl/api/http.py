@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import json
-import resource
 import select
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from typing import Any
 
+import h11
 import msgspec
 import uvicorn
 from starlette.applications import Starlette
@@ -17,8 +19,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from nodectl.api import room
+
 LARGEST_REQUEST = 64 << 10
 _TIME_FOR_A_REQUEST = 30.0
+_TIME_TO_BEGIN = 0.05
+"""How long a daemon that is ending waits for the request of a client that has just connected."""
 _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
     b"content-length: 34\r\n\r\nthe request is larger than 64 KiB\n"
@@ -46,15 +52,18 @@ class _Protocol(H11Protocol):
 
     _head_bytes = 0
 
+    def __init__(self, server: "Server", **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._server = server
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._born = self.loop.time()
-        self._deadline = self.loop.call_later(_TIME_FOR_A_REQUEST, self._close_if_idle)
-        if len(self.connections) > min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 2048):
-            idle = [c for c in self.connections if isinstance(c, _Protocol) and c._is_idle()]
-            min(idle, key=lambda connection: connection._born).transport.abort()
+        self.born = self.loop.time()
+        self._deadline = self.loop.call_later(_TIME_FOR_A_REQUEST, self._close_if_silent)
+        self._server.take(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._server.clients.pop(self, None)
         self._deadline.cancel()
         super().connection_lost(exc)
 
@@ -74,17 +83,28 @@ class _Protocol(H11Protocol):
     def _is_idle(self) -> bool:
         return not self.transport.is_closing() and (not self.cycle or self.cycle.response_complete)
 
-    def _close_if_idle(self) -> None:
-        if not self.cycle:
+    def waits_for_us(self) -> bool:
+        """Return whether a whole request has come, and we have yet to make all of the answer."""
+        cycle = self.cycle
+        unanswered = cycle and not cycle.response_complete and not self.flow.write_paused
+        return bool(unanswered) and self.conn.their_state is not h11.SEND_BODY
+
+    def _close_if_silent(self) -> None:
+        if not self.cycle or self.conn.their_state is h11.SEND_BODY:
             self.transport.abort()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, routes: list[Route], listener: socket.socket) -> None:
+    def __init__(
+        self,
+        routes: list[Route],
+        listener: socket.socket,
+        admits: Callable[[socket.socket], bool] = lambda client: True,
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 _application(routes),
-                http=_Protocol,
+                http=functools.partial(_Protocol, self),  # type: ignore[arg-type]
                 ws="none",
                 lifespan="off",
                 proxy_headers=False,
@@ -96,6 +116,20 @@ class Server(uvicorn.Server):
             )
         )
         self._listener = listener
+        self._admits = admits
+        self._room = room.descriptors_per_port()
+        self.clients: dict[_Protocol, None] = {}
+        """The oldest first."""
+
+    def take(self, client: _Protocol) -> None:
+        """Admit a client. If the port is full, drop the oldest for which no work is being done."""
+        if not self._admits(client.transport.get_extra_info("socket")):
+            client.transport.abort()
+            return
+        self.clients[client] = None
+        if len(self.clients) > self._room:
+            del self.clients[idle := next(c for c in self.clients if not c.waits_for_us())]
+            idle.transport.abort()
 
     async def serve_listener(self) -> None:
         await self.serve([self._listener])
@@ -108,11 +142,19 @@ class Server(uvicorn.Server):
         yield
 
     async def see_clients_out(self, seconds: float) -> None:
-        """Wait until every client that has connected is answered, for `seconds` at most."""
+        """Wait until every client that has made a request is answered, for `seconds` at most."""
         waiting = select.poll()
         waiting.register(self._listener, select.POLLIN)
+        now = asyncio.get_running_loop().time
+
+        def is_owed(client: _Protocol) -> bool:
+            if client.waits_for_us() or client.transport.get_write_buffer_size():
+                return True
+            has_asked = client.cycle and client.cycle.response_complete
+            return not has_asked and now() < client.born + _TIME_TO_BEGIN
+
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(0.001)
-                while self.server_state.connections or waiting.poll(0):
+                while any(map(is_owed, self.clients)) or waiting.poll(0):
                     await asyncio.sleep(0.001)

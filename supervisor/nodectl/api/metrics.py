@@ -1,107 +1,106 @@
-"""The node in Prometheus's text format."""
+"""The node in Prometheus's text format.
+
+At 2,000 services that is 58,000 lines, on which `prometheus_client` spends over a second.
+"""
 
 import asyncio
-from collections.abc import Callable, Iterator
-
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily as Counter
-from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import Metric, SummaryMetricFamily
-from prometheus_client.registry import Collector
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from nodectl.core.exits import Kind
 from nodectl.core.run import Tally
-from nodectl.core.service import Phase
-from nodectl.engine import observers
-from nodectl.engine.processes import Usage
-from nodectl.engine.views import Status, Views
+from nodectl.core.service import Phase, Service
+from nodectl.engine.observers import Metric
+from nodectl.engine.usage import Usage
+from nodectl.engine.views import Views
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_SERVICES_PER_TURN = 50
+"""After this many, the loop serves its other clients."""
+_OF_SERVICES = (
+    ("ready", "gauge", "Whether it is ready."),
+    ("restarts_total", "counter", "Unasked restarts."),
+    ("forced_kills_total", "counter", "Processes given SIGKILL."),
+    ("dropped_bytes_total", "counter", "Output lost."),
+    ("cpu_seconds_total", "counter", "CPU time of this run's tree."),
+    ("memory_bytes", "gauge", "Resident memory, summed over its tree."),
+    ("processes", "gauge", "Processes in its tree."),
+    ("state", "gauge", "1 for its state."),
+    ("exits_total", "counter", "Ended runs."),
+    ("stop_seconds", "summary", "Time that asked stops took."),
+)
+_PHASES = [phase.value for phase in Phase]
+_KINDS = [kind.value for kind in Kind]
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+
+
+class _Facts(NamedTuple):
+    service: Service
+    tally: Tally
+    usage: Usage
+    dropped: int
+
 
 async def render(views: Views) -> bytes:
-    usage = await views.usage()
-    registry = CollectorRegistry()
-    tallies, observed = views.engine.state.tallies.copy(), views.engine.observers.metrics()
-    registry.register(_Snapshot(views.status(), tallies, usage, observed))
-    return await asyncio.to_thread(generate_latest, registry)
+    usage, engine = await views.usage(), views.engine
+    of_node = [*map(_family, _of_node(views))]
+    observed = [*map(_family, engine.observers.metrics())]
+    families = [[_heading(f"service_{name}", *rest)] for name, *rest in _OF_SERVICES]
+    tallies = engine.state.tallies.copy()
+    for count, (name, service) in enumerate(engine.node.services.items(), 1):
+        tally, used = tallies.get(name, Tally()), usage.get(name, Usage())
+        samples = _of_service(_Facts(service, tally, used, views.dropped(service)))
+        for family, lines in zip(families, samples, strict=True):
+            family.append(lines)
+        if count % _SERVICES_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return "".join([*of_node, *map("".join, families), *observed]).encode(errors="replace")
 
 
-class _Snapshot(Collector):
-    def __init__(
-        self,
-        status: Status,
-        tallies: dict[str, Tally],
-        usage: dict[str, Usage],
-        observed: list[observers.Metric],
-    ) -> None:
-        self._status = status
-        self._observed = observed
-        self._services = {service.name: service for service in status.services}
-        self._tallies = {name: tallies.get(name, Tally()) for name in self._services}
-        self._usage = {name: usage.get(name, Usage()) for name in self._services}
-
-    def collect(self) -> Iterator[Metric]:
-        status = self._status
-        info = Gauge("nodectl_info", "The node.", labels=["name", "version", "containment"])
-        info.add_metric([status.name, status.version, status.containment], 1)
-        yield info
-        yield Gauge("nodectl_ready", "Whether every required service is ready.", status.ready)
-        yield Gauge("nodectl_degraded", "Whether something optional is wrong.", status.degraded)
-        yield from self._plain()
-        yield from self._labelled()
-        yield from map(_of_observer, self._observed)
-
-    def _plain(self) -> Iterator[Metric]:
-        services, tallies, usage = self._services, self._tallies, self._usage
-        table: list[tuple[type[Gauge | Counter], str, str, Callable[[str], float]]] = [
-            (Gauge, "ready", "Whether it is ready.", lambda n: services[n].ready),
-            (Counter, "restarts", "Unasked restarts.", lambda n: services[n].restarts),
-            (
-                Counter,
-                "forced_kills",
-                "Processes given SIGKILL.",
-                lambda n: tallies[n].forced_kills,
-            ),
-            (Counter, "dropped_bytes", "Output lost.", lambda n: services[n].dropped_bytes),
-            (
-                Counter,
-                "cpu_seconds",
-                "CPU time of this run's tree.",
-                lambda n: usage[n].cpu_seconds,
-            ),
-            (
-                Gauge,
-                "memory_bytes",
-                "Resident memory, summed over its tree.",
-                lambda n: usage[n].memory_bytes,
-            ),
-            (Gauge, "processes", "Processes in its tree.", lambda n: usage[n].processes),
-        ]
-        for kind, suffix, meaning, value in table:
-            family = kind(f"nodectl_service_{suffix}", meaning, labels=["service"])
-            for name in services:
-                family.add_metric([name], float(value(name)))
-            yield family
-
-    def _labelled(self) -> Iterator[Metric]:
-        state = Gauge("nodectl_service_state", "1 for its state.", labels=["service", "state"])
-        exits = Counter("nodectl_service_exits", "Ended runs.", labels=["service", "cause"])
-        stops = SummaryMetricFamily(
-            "nodectl_service_stop_seconds", "Time that asked stops took.", labels=["service"]
-        )
-        for name, tally in self._tallies.items():
-            for phase in Phase:
-                state.add_metric([name, phase.value], self._services[name].state == phase)
-            for kind in Kind:
-                exits.add_metric([name, kind.value], tally.exits.get(kind.value, 0))
-            stops.add_metric([name], tally.stops, tally.stop_seconds)
-        yield from (state, exits, stops)
+def _of_node(views: Views) -> list[Metric]:
+    health, launch = views.health(), views.engine.state.launch
+    info = launch.invocation.name, views.version, "cgroup" if launch.cgroup else "keeper"
+    return [
+        Metric("info", "The node.", {info: 1}, ["name", "version", "containment"]),
+        Metric("ready", "Whether every required service is ready.", {(): health.ready}),
+        Metric("degraded", "Whether something optional is wrong.", {(): bool(health.warnings)}),
+    ]
 
 
-def _of_observer(metric: observers.Metric) -> Metric:
-    kind = Counter if metric.kind == "counter" else Gauge
-    family = kind(f"nodectl_{metric.name}", metric.meaning, labels=metric.labels)
-    for labels, value in metric.samples.items():
-        family.add_metric(labels, float(value))
-    return family
+def _of_service(facts: _Facts) -> Iterator[str]:
+    """Yield the service's lines for each of `_OF_SERVICES`."""
+    service, tally, usage, dropped = facts
+    label = f'service="{service.spec.name.translate(_ESCAPES)}"'
+    values = service.ready, service.restarts, tally.forced_kills, dropped, *usage
+    for (name, _, _), value in zip(_OF_SERVICES, values, strict=False):
+        yield f"nodectl_service_{name}{{{label}}} {float(value)}\n"
+    now = service.phase.value
+    yield "".join(
+        f'nodectl_service_state{{{label},state="{phase}"}} {"1.0" if phase == now else "0.0"}\n'
+        for phase in _PHASES
+    )
+    yield "".join(
+        f'nodectl_service_exits_total{{cause="{kind}",{label}}} {tally.exits.get(kind, 0)}.0\n'
+        for kind in _KINDS
+    )
+    yield (
+        f"nodectl_service_stop_seconds_count{{{label}}} {tally.stops}.0\n"
+        f"nodectl_service_stop_seconds_sum{{{label}}} {tally.stop_seconds}\n"
+    )
+
+
+def _heading(name: str, kind: str, meaning: str) -> str:
+    return f"# HELP nodectl_{name} {meaning}\n# TYPE nodectl_{name} {kind}\n"
+
+
+def _family(metric: Metric) -> str:
+    name = metric.name
+    if metric.kind == "counter":
+        name = f"{name.removesuffix('_total')}_total"
+    lines = [_heading(name, metric.kind, metric.meaning)]
+    for values, number in metric.samples.items():
+        pairs = sorted(zip(metric.labels, values, strict=True))
+        labels = ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in pairs)
+        lines.append(f"nodectl_{name}{labels and f'{{{labels}}}'} {float(number)}\n")
+    return "".join(lines)

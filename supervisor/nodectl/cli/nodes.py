@@ -26,7 +26,7 @@ def nodes(wait: int | None, timeout: float | None, as_json: bool) -> None:
       nodectl nodes
       nodectl nodes --wait 4 --timeout 5m
     """
-    daemon = Connection(options.target().folder)
+    daemon = Connection(options.target(needs_disk=False).folder)
     if wait:
         cluster = await_nodes(daemon, wait, _TIMEOUT if timeout is None else timeout)
     elif timeout is None:

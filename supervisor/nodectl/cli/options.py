@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from nodectl.core import text, units
-from nodectl.lifecycle import names, owners
+from nodectl.lifecycle import disk, names, owners
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.locate import locate
 from nodectl.lifecycle.target import Target, load_config
@@ -129,9 +129,11 @@ def any_target() -> Target:
     return Target(folder, config, state_dir, preset.ray, preset.finds_config, preset.as_ray)
 
 
-def target() -> Target:
-    """As `any_target`, but raises for a node that is closed to this user."""
+def target(needs_disk: bool = True) -> Target:
+    """As `any_target`, but raises for a node that is closed to this user, or on a hung disk."""
     owners.require_access((chosen := any_target()).folder)
+    if needs_disk:
+        disk.require(chosen.folder.path)
     return chosen
 
 

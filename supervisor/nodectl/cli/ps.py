@@ -22,7 +22,7 @@ def ps(services: tuple[str, ...], own: bool, as_json: bool) -> None:
       nodectl ps
       nodectl ps ray --json
     """
-    daemon = Connection(options.target().folder)
+    daemon = Connection(options.target(needs_disk=False).folder)
     found = daemon.processes(own=own)
     if services:
         chosen = names.choose(services, [s["name"] for s in daemon.status()["services"]])

@@ -34,7 +34,7 @@ def restart(
       nodectl restart --rolling api
     """
     how = StopOptions(grace_period, force, not no_drain, reason)
-    with progress.shown(options.target().folder, "restart", verbose) as daemon:
+    with progress.shown(options.target(needs_disk=False).folder, "restart", verbose) as daemon:
         result = daemon.restart(services, how, rolling=rolling, timeout=timeout, wait=not no_wait)
     if as_json:
         render.say_json(result)

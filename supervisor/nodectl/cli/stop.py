@@ -37,7 +37,7 @@ def stop(
       nodectl stop api --force
     """
     how = StopOptions(grace_period, force, not no_drain, reason)
-    target, others = options.target(), None
+    target, others = options.target(needs_disk=False), None
     with progress.shown(target.folder, "stop", verbose) as daemon:
         try:
             result = stopping.stop(daemon, services, how, render.complain)

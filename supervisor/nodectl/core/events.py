@@ -120,7 +120,7 @@ class Prepare(Effect, frozen=True):
 
 
 class Abandon(Effect, frozen=True):
-    """Give up preparing."""
+    """Give up a run that has not been launched."""
 
 
 class Launch(Effect, frozen=True):

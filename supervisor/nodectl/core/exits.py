@@ -36,6 +36,8 @@ class Exit(Struct, frozen=True):
     cause: str
     code: int | None = None
     signal: int | None = None
+    hindered: bool = False
+    """nodectl's own trouble kept the program from running, so this says nothing of the program."""
 
     @property
     def failed(self) -> bool:
@@ -52,6 +54,12 @@ class Exit(Struct, frozen=True):
 def of_entry(entry: Reaped) -> Exit:
     """Return the exit that an entry of a keeper's journal describes."""
     return of_process(entry["code"], entry["signal"], ours=entry["ours"], oom=entry["oom"])
+
+
+def of_refusal(error: str, has_keeper: bool) -> Exit:
+    """Return the exit of a run or a helper whose program was never started."""
+    hindered = not has_keeper or error.startswith("cannot start a process")
+    return Exit(Kind.NOT_LAUNCHED, text.printable(error), hindered=hindered)
 
 
 def of_process(code: int | None, signal: int | None, *, ours: bool, oom: bool) -> Exit:

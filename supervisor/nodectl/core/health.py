@@ -39,7 +39,22 @@ def of(node: Node, runs: Runs, other_warnings: Iterable[str]) -> Health:
         blocking.insert(0, f"the node is being {node.shutdown.request.cause}")
     optional = [s for s in unready if not s.spec.required and s.wanted]
     warnings = reasons(node, runs, [s for s in optional if s.phase is not Phase.DONE])
-    return Health(not blocking, blocking, [*warnings, *other_warnings], groups)
+    return Health(
+        not blocking, blocking, [*warnings, *_hindered(node, runs), *other_warnings], groups
+    )
+
+
+def _hindered(node: Node, runs: Runs) -> list[str]:
+    """Return a line for each kind of work that nodectl's own trouble keeps it from."""
+    unlaunched = [s for s in node.services.values() if s.hindered and s.phase is Phase.BACKOFF]
+    lines = []
+    if unlaunched:
+        names = text.listing([service.spec.name for service in unlaunched])
+        lines.append(f"{names} cannot be launched for now: {unlaunched[0].why_not}")
+    if unprobed := {name.partition("@")[0]: r.hindered for name, r in runs.items() if r.hindered}:
+        why = next(why for hindered in unprobed.values() for why in hindered.values())
+        lines.append(f"nodectl cannot probe {text.listing(list(unprobed))} for now: {why}")
+    return lines
 
 
 def reasons(node: Node, runs: Runs, unready: list[Service]) -> list[str]:
@@ -54,11 +69,13 @@ def reasons(node: Node, runs: Runs, unready: list[Service]) -> list[str]:
 
 def detail(node: Node, runs: Runs, service: Service) -> str:
     """Return what a service waits for, or what is wrong with it."""
+    if service.phase is Phase.BACKOFF and service.hindered:
+        return service.why_not
     if service.phase is Phase.BACKOFF or service.phase in INACTIVE:
         last = service.last_exit
         return "; ".join(filter(None, [last.cause if last else "", service.why_not]))
     if service.survived:
-        return "processes have outlasted SIGKILL"
+        return "it is not known to be gone, even after SIGKILL"
     if service.awaits_start:
         unready = {s.spec.group for s in node.services.values() if not s.ready}
         return f"waits for {text.listing([g for g in service.spec.after if g in unready])}"
@@ -95,6 +112,8 @@ def transition(old: Service, new: Service) -> tuple[EventKind, str] | None:
         return None
     if new.phase is Phase.DRAINING:
         return "drain", "draining"
+    if new.phase is Phase.BACKOFF and new.hindered:
+        return ("warning", f"{new.why_not}; retrying") if new.hindered == 1 else None
     if new.phase is Phase.BACKOFF and new.timer:
         return "backoff", f"restart in {text.duration(new.timer - new.since)}"
     if new.phase is Phase.FAILED:

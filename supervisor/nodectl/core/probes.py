@@ -45,6 +45,12 @@ def pause(timing: Timing, tries: int | None) -> float:
     return min(_FIRST_GAP * _GAP_GROWTH ** min(tries - 1, 100), timing.interval) if tries else 0.0
 
 
+def with_hindrance(run: Run, name: str, why: str | None) -> Run:
+    """Note why nodectl could not make a probe or, with None, that it could."""
+    others = {key: earlier for key, earlier in run.hindered.items() if key != name}
+    return replace(run, hindered=others | ({name: text.printable(why)} if why else {}))
+
+
 def after_probe(
     service: Service, run: Run, name: str, timing: Timing, fault: str | None, at: float
 ) -> tuple[Run, e.RunEvent | None]:

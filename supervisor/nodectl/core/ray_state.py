@@ -8,6 +8,8 @@ from nodectl.core.exits import Exit
 
 Report = Literal["made", "too old", "failed"]
 
+EXITED_DURING_START = "exited during the start"
+
 
 class Component(Struct, frozen=True, omit_defaults=True):
     """A process that `ray start` began, such as the raylet or the dashboard."""

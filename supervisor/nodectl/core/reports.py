@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 
+UNCONFIRMED = "no process was found, but the keeper is stuck and has not confirmed the end"
+
 
 class ExitReport(Struct, frozen=True):
     code: int | None
@@ -103,9 +105,10 @@ def is_clean(found: Sequence[Report]) -> bool:
 
 
 def stop_result(found: list[Report], seconds: float) -> Result:
-    if survived := [report for report in found if report.survived]:
-        count = sum(len(report.survivors) for report in survived)
+    if count := sum(len(report.survivors) for report in found):
         code, message = 4, f"not stopped: {text.counted(count, 'process')} outlasted SIGKILL"
+    elif names := [report.service for report in found if report.survived]:
+        code, message = 4, f"not proved to have stopped: {text.listing(names)} ({UNCONFIRMED})"
     elif not is_clean(found):
         code, message = 4, "stopped all that could be proved to be ours; others may be left"
     else:

@@ -15,7 +15,7 @@ from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ray_state import RayState
-from nodectl.core.reports import ExitReport, NamedProcess, ProcessEvidence, Report
+from nodectl.core.reports import UNCONFIRMED, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.host.protocol import Entry, Signalled
 
 DRAIN = "drain"
@@ -48,6 +48,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     """The run has sent READY=1."""
     failures: dict[str, Failures] = {}
     """By probe."""
+    hindered: dict[str, str] = {}
+    """Why nodectl could not make the last probe of each name."""
     dropped: int = 0
     """Bytes of output that the disk has refused."""
 
@@ -144,6 +146,7 @@ def needs_output(run: Run, ended: Exit) -> bool:
 def report(
     run: Run, end: e.Report, survivors: list[ProcessEvidence], proved: bool, output: list[str]
 ) -> Report:
+    unconfirmed = UNCONFIRMED if end.survived and not survivors else None
     return Report(
         service=end.run.service,
         run=end.run.number,
@@ -155,7 +158,7 @@ def report(
         killed=list(run.killed),
         survivors=survivors,
         survived=end.survived,
-        unproved=None if proved else UNPROVED,
+        unproved=unconfirmed if proved else UNPROVED,
         never_ready=run.never_ready,
         output=list(run.quote) or output,
     )

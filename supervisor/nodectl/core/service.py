@@ -43,6 +43,8 @@ INACTIVE = frozenset({Phase.STOPPED, Phase.DONE, Phase.FAILED})
 
 _ADOPTION_WAIT = 1.0
 """How long a new daemon waits for a keeper's journal before it reports survivors."""
+_FIRST_RETRY = 0.25
+_LONGEST_RETRY = 4.0
 
 
 class Service(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +81,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     restarts: int = 0
     streak: int = 0
     """How many runs in a row were too short to reset the backoff."""
+    hindered: int = 0
+    """How many launches in a row have failed for nodectl's own trouble. None of them counts."""
     successor: ServiceSpec | None = None
     """The spec from a reload, which replaces `spec` when this run is gone."""
     retired: bool = False
@@ -136,7 +140,7 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
         case e.TimePassed() if service.timer is not None and now >= service.timer:
             return _time_up(service, now)
         case e.Discovered(run) if run.number > service.launched:
-            restarts = service.restarts + (service.phase is Phase.BACKOFF)
+            restarts = service.restarts + (service.phase is Phase.BACKOFF and not service.hindered)
             service = replace(_without_run(service), number=run.number, restarts=restarts)
             service = replace(service, began=now, wanted=True)
             return replace(service, phase=Phase.STARTING, since=now, timer=None, steps={}), []
@@ -159,7 +163,7 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
         case e.Ended(exit=ended) if service.preparing:
             return _close_run(replace(service, began=now), ended, now)
         case e.LeaderFound(pid=pid) if service.live:
-            return replace(service, pid=pid), []
+            return replace(service, pid=pid, hindered=0), []
         case e.LeaderReplaced(pid=pid, exit=ended) if service.live:
             restarts = service.restarts + (ended.kind is not Kind.ASKED)
             return replace(service, pid=pid, last_exit=ended, restarts=restarts), []
@@ -258,7 +262,8 @@ def _brought_forward(plan: StopPlan, term_at: float) -> StopPlan:
 
 def _time_up(service: Service, now: float) -> Step:
     if service.phase is Phase.BACKOFF:
-        return _enter(replace(service, restarts=service.restarts + 1), Phase.WAITING, now), []
+        restarts = service.restarts + (not service.hindered)
+        return _enter(replace(service, restarts=restarts), Phase.WAITING, now), []
     if service.phase is Phase.KILLING and service.exit:
         report = e.Report(service.run, service.exit, _steps(service, now), survived=True)
         return replace(service, survived=True, timer=None), [report]
@@ -300,13 +305,22 @@ def _without_run(service: Service) -> Service:
 
 
 def _close_run(service: Service, ended: Exit, now: float) -> Step:
+    if ended.hindered and service.wanted:
+        return _retry(service, ended.cause, now), [e.Abandon(service.run)]
     report = e.Report(service.run, ended, _steps(service, now))
     again = service.again
     # The sweep does not count: a crash that is slow to sweep is still a short run.
     lasted = now - service.began - sum(report.steps.values())
     streak = 0 if lasted > service.spec.backoff.reset else service.streak + 1
     service = replace(_without_run(service), last_exit=ended, streak=0 if again else streak)
-    return replace(_decide(service, ended, again, now), steps={}), [report]
+    return replace(_decide(service, ended, again, now), steps={}, hindered=0), [report]
+
+
+def _retry(service: Service, why: str, now: float) -> Service:
+    """Launch again soon, whatever the policy. A run that nodectl could not launch has no exit."""
+    wait = min(_FIRST_RETRY * 2.0 ** min(service.hindered, 64), _LONGEST_RETRY)
+    service = _enter(_without_run(service), Phase.BACKOFF, now, now + wait)
+    return replace(service, hindered=service.hindered + 1, why_not=f"nodectl {why}", steps={})
 
 
 def _decide(service: Service, ended: Exit, again: bool, now: float) -> Service:

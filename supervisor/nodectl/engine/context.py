@@ -1,13 +1,15 @@
 """The real `RunContext`: one run's view of the state, the history and its keeper."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from nodectl.core import events as e
-from nodectl.core import text
-from nodectl.core.exits import Exit
+from nodectl.core import exits, probes, text
+from nodectl.core.exits import Exit, Kind
 from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopPlan
 from nodectl.core.reports import ExitReport, ProcessEvidence
@@ -16,7 +18,7 @@ from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
 from nodectl.engine import processes
 from nodectl.engine.driver import Command
-from nodectl.engine.helpers import Helpers
+from nodectl.engine.helpers import Helper, Helpers
 from nodectl.engine.keepers import KeeperHandle, Keepers
 from nodectl.engine.recorder import Recorder
 from nodectl.engine.storage import Storage
@@ -27,6 +29,8 @@ from nodectl.store import history
 from nodectl.store.logs import TAIL, Log
 
 _MOST_LISTED = 50
+_HELPER_OVERDUE = 3.0
+"""By this long after its deadline, a helper has been killed and its keeper has said so."""
 _BLANK = Run()
 
 
@@ -93,6 +97,15 @@ class Context:
     def record(self, kind: EventKind, message: str, details: history.Details | None = None) -> None:
         self._shared.recorder.of_run(self.run, kind, message, details)
 
+    def hindered(self, probe: str, why: str | None) -> None:
+        if why and not self.state.hindered:
+            self.record("warning", text.printable(f"nodectl cannot make its {probe} probe: {why}"))
+        if why or self.state.hindered:
+            self.save(probes.with_hindrance(self.state, probe, why))
+
+    def store(self, write: Callable[[], None]) -> None:
+        self._shared.storage.disk.attempt(write, None)
+
     def record_part(
         self, part: str, ended: Exit, output: Sequence[str], evidence: Sequence[ProcessEvidence]
     ) -> None:
@@ -127,7 +140,10 @@ class Context:
         if not began or self.service.spec.attached:
             return ""
         log = Log(self._shared.keepers.folder.logs, self.run.service)
-        return log.tail(0 if self.keeper.lost else began["offset"], most)
+        since = 0 if self.keeper.lost else began["offset"]
+        with contextlib.suppress(OSError):  # Such as a lack of descriptors.
+            return self._shared.storage.disk.attempt(lambda: log.tail(since, most), "")
+        return ""
 
     def last_lines(self) -> list[str]:
         return text.last_lines(self.output(TAIL))
@@ -187,14 +203,38 @@ class Context:
         self, purpose: str, command: Command, until: float, *, discard_stdout: bool = False
     ) -> HelperResult:
         shared, run = self._shared, self.run.of_helper(purpose)
+        halfway = (time.monotonic() + until) / 2
         if not (helper := shared.helpers.get(run)):
             env = {**self.environment(), "NODECTL_PID": str(self.service.pid or ""), **command.env}
             request = shared.keepers.request(run, self.service.spec, command.argv, env)
             request["discard_stdout"] = discard_stdout
             helper = shared.helpers.start(run, request, until)
-        return await helper.result()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(until + _HELPER_OVERDUE - time.monotonic()):
+                await helper.result()
+        return _result_of(helper, halfway)
 
     async def dismiss_helper(self, purpose: str) -> None:
         if helper := self._shared.helpers.get(self.run.of_helper(purpose)):
             await self._shared.storage.saves.after(self._changed_after_save)
             self._shared.helpers.dismiss(helper)
+
+
+def _result_of(helper: Helper, launch_by: float) -> HelperResult:
+    """Return how a helper has ended or why it has not, and whether nodectl is to blame."""
+    began, result = helper.keeper.began, helper.outcome
+    if result is None:
+        if processes.members(helper.keeper):
+            ended = Exit(Kind.UNRESPONSIVE, "did not end in time")
+        else:
+            silent = "its keeper" if began else "the launcher"
+            ended = Exit(Kind.LOST, f"{silent} does not answer", hindered=True)
+        return HelperResult(ended, "", time.monotonic())
+    ended = result.exit
+    if ended.kind is Kind.NOT_LAUNCHED:
+        ended = exits.of_refusal(ended.cause, began is not None)
+    elif ended.kind is Kind.LOST:
+        ended = Exit(Kind.LOST, "its keeper was killed", hindered=True)
+    elif ended.kind is Kind.UNRESPONSIVE and began and began["at"] > launch_by:
+        ended = Exit(Kind.UNRESPONSIVE, "it was launched too late", hindered=True)
+    return HelperResult(ended, result.output, result.at)

@@ -78,6 +78,12 @@ class RunContext(Protocol):
     def record(self, kind: EventKind, message: str) -> None:
         """Add an event to the history."""
 
+    def hindered(self, probe: str, why: str | None) -> None:
+        """Note why nodectl could not make a probe or, with None, that it could."""
+
+    def store(self, write: Callable[[], None]) -> None:
+        """Write to the state folder, unless its disk hangs."""
+
     def record_part(
         self, part: str, ended: Exit, output: Sequence[str], evidence: Sequence[ProcessEvidence]
     ) -> None:
@@ -114,7 +120,10 @@ class RunContext(Protocol):
     async def run_helper(
         self, purpose: str, command: Command, until: float, *, discard_stdout: bool = False
     ) -> HelperResult:
-        """Run a command beside the run, at most until a time. It runs once until dismissed."""
+        """Run a command beside the run, at most until a time. It runs once until dismissed.
+
+        If nodectl's own trouble kept it from running in that time, its exit is `hindered`.
+        """
 
     async def dismiss_helper(self, purpose: str) -> None:
         """Forget a helper that has ended, once all that followed from its result is stored."""

@@ -13,6 +13,7 @@ from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
 from nodectl.engine.connections import LauncherConnection
 from nodectl.engine.context import Shared
+from nodectl.engine.disk import Disk
 from nodectl.engine.driver import Driver, RunContext
 from nodectl.engine.helpers import Helpers
 from nodectl.engine.keepers import Keepers
@@ -42,8 +43,9 @@ class Engine:
         self.tasks = Tasks()
         self.changes = Changes()
         """Announces every change of what others can see of the node."""
-        self.recorder = Recorder(self.folder.events, state)
-        self.storage = Storage(self.folder.node, state, self.recorder)
+        self.disk = Disk(self.folder, self.changes.announce)
+        self.recorder = Recorder(self.folder.events, state, self.disk)
+        self.storage = Storage(self.folder.node, state, self.recorder, self.disk)
         self.observers = Observers(self.recorder, self.changes)
         self.keepers = Keepers(self.folder, launcher, state.launch, handover, self.recorder.warn)
         self.helpers = Helpers(self.keepers, self.tasks)

@@ -11,6 +11,7 @@ import grpc
 import h11
 
 from nodectl.core import units
+from nodectl.engine import shortage
 from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
 
 GRPC_OPTIONS = (
@@ -36,6 +37,7 @@ async def connection(
         finally:
             writer.transport.abort()
     except (OSError, UnicodeError, h11.ProtocolError) as error:
+        shortage.check_error(error)
         reason = (
             os.strerror(error.errno)
             if isinstance(error, ConnectionError) and error.errno

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import asdict, replace
 
-from nodectl.config import containment, load
-from nodectl.config.table import ConfigError
 from nodectl.core import events as e
 from nodectl.core import node as core
 from nodectl.core import order, reports, rollout, starts, text
@@ -26,6 +24,7 @@ from nodectl.store.history import Event
 
 _OPTIONAL_WAIT = 1.0
 _CHECK_TIME = 60.0
+_READ_TIME = 20.0
 _FIXED_KEYS = ("http", "grpc", "containment")
 
 
@@ -213,11 +212,17 @@ class Operations:
         return await self._overtaken_by_shutdown() if engine.node.shutdown else result
 
     async def reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
+        from nodectl.config import containment, load  # No launch is to wait for these.
+        from nodectl.config.table import ConfigError
+
         engine, launch = self.engine, self.engine.state.launch
         async with self._reloading:
             try:
-                spec = await asyncio.to_thread(load.load, launch.invocation)
+                async with asyncio.timeout(_READ_TIME):
+                    spec = await asyncio.to_thread(load.load, launch.invocation)
                 containment.check_limits(spec.services, launch.cgroup, launch.containment_note)
+            except TimeoutError:
+                return Result(1, "nothing changed: the disk of the config does not answer")
             except ConfigError as error:
                 if not dry_run:
                     message = f"reload refused, nothing changed: {'; '.join(error.faults)}"
@@ -271,8 +276,12 @@ class Operations:
         run = RunId("", 0, f"upgrade{os.urandom(3).hex()}")
         request = engine.keepers.request(run, argv=argv)
         helper = engine.helpers.start(run, request, time.monotonic() + _CHECK_TIME)
-        check = await helper.result()
-        engine.helpers.dismiss(helper)
+        try:
+            check = await asyncio.wait_for(helper.result(), _CHECK_TIME + KILL_WAIT)
+        except TimeoutError:
+            return Result(1, "the running version stays, since the installed one was never checked")
+        finally:
+            engine.helpers.dismiss(helper)
         lines = text.last_lines(check.output)
         if check.fault or not lines:
             why = check.fault or check.exit.cause

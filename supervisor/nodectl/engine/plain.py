@@ -12,10 +12,12 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan, StopRequest
 from nodectl.core.run import DRAIN, Member
 from nodectl.core.spec import Probe
-from nodectl.engine import network_probes
+from nodectl.engine import shortage
 from nodectl.engine.driver import Command, PartState, RunContext
-from nodectl.engine.network_probes import ProbeError
+from nodectl.engine.shortage import HinderedError
 from nodectl.host.protocol import Exited, Reaped, Started
+
+_RETRY_DRAIN_AFTER = 0.5
 
 
 class PlainDriver:
@@ -53,7 +55,13 @@ class PlainDriver:
             if not context.has_helper(name):
                 await asyncio.sleep(probes.pause(probe.timing, None if routine else tries))
             tries = 0 if routine else tries + 1
-            fault, at = await self._ask(name, probe)
+            try:
+                fault, at = await self._ask(name, probe)
+            except HinderedError as error:
+                context.hindered(name, str(error))
+                await context.dismiss_helper(name)
+                continue
+            context.hindered(name, None)
             fault = fault and text.printable(f"{probe.kind} probe: {fault}")
             state, event = probes.after_probe(
                 context.service, context.state, name, probe.timing, fault, at
@@ -67,21 +75,31 @@ class PlainDriver:
             await context.dismiss_helper(name)
 
     async def _ask(self, name: str, probe: Probe) -> tuple[str | None, float]:
-        """Probe once. Return why that failed, if it did, and when it ended."""
+        """Probe once. Return why that failed, if it did, and when it ended.
+
+        Raises `HinderedError` if nodectl could not make the probe.
+        """
         context, timeout, fault = self._context, probe.timing.timeout, None
         if probe.kind == "exec":
             command = Command(probe.target, {})
             result = await context.run_helper(name, command, time.monotonic() + timeout)
+            if result.exit.hindered:
+                raise HinderedError(result.exit.cause)
             return result.fault, result.at
         if probe.kind == "notify":
             return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
+        from nodectl.engine import network_probes  # No launch is to wait for gRPC to load.
+
+        deadline = time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):
                 await network_probes.BY_KIND[probe.kind](*probe.target)
-        except ProbeError as error:
+        except network_probes.ProbeError as error:
             fault = str(error)
         except TimeoutError:
             fault = f"no answer in {text.duration(timeout)}"
+        if fault:
+            shortage.check_failure(deadline)
         return fault, time.monotonic()
 
     # Ending
@@ -98,8 +116,14 @@ class PlainDriver:
         context, argv = self._context, self._context.service.spec.stop.drain
         context.save(replace(context.state, holding=text.command_line(argv)))
         command = Command(argv, {"NODECTL_STOP_REASON": plan.reason})
-        await context.run_helper(DRAIN, command, plan.term_at)
-        return None  # The command's result is judged by `run.drain_fault`, however the drain ends.
+        while True:
+            ended = (await context.run_helper(DRAIN, command, plan.term_at)).exit
+            if not (ended.hindered and ended.kind is Kind.NOT_LAUNCHED):
+                return None  # `run.drain_fault` judges the result, however the drain ends.
+            context.save(replace(context.state, holding=f"nodectl's own trouble ({ended.cause})"))
+            await context.dismiss_helper(DRAIN)
+            await asyncio.sleep(_RETRY_DRAIN_AFTER)
+            context.save(replace(context.state, holding=text.command_line(argv)))
 
     def terminate(self, plan: StopPlan) -> None:
         self._context.signal(plan)

@@ -2,15 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import psutil
 from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.reports import ProcessEvidence, ThreadEvidence
 from nodectl.core.run import Member
+from nodectl.engine import usage
 from nodectl.engine.keepers import KeeperHandle
 from nodectl.host import procfs
 from nodectl.host.procfs import Process
@@ -37,14 +35,6 @@ class Row(Struct):
     cpu_percent: float = 0.0
 
 
-class Usage(NamedTuple):
-    """What a run's whole tree uses. The CPU time includes that of processes which have exited."""
-
-    cpu_seconds: float = 0.0
-    memory_bytes: int = 0
-    processes: int = 0
-
-
 def members(keeper: KeeperHandle, children: Children | None = None) -> list[Process]:
     """Return a run's live processes, parents first. Pass `children` to share one scan."""
     if not ((began := keeper.began) and procfs.find(began["keeper"])):
@@ -62,26 +52,7 @@ def member(process: Process) -> Member:
     return Member(process.pid, process.started, process.ppid, argv, process.pgid, readable)
 
 
-def _usage(pid: int) -> tuple[float, float, int]:
-    """Return the process's CPU seconds, those of its reaped children, and its resident bytes."""
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        with process.oneshot():
-            cpu = process.cpu_times()
-            reaped = cpu.children_user + cpu.children_system
-            return cpu.user + cpu.system, reaped, process.memory_info().rss
-    return 0.0, 0.0, 0
-
-
-def tree_usage(keeper: KeeperHandle, tree: Sequence[Process]) -> Usage:
-    each = [_usage(process.pid) for process in tree]
-    exited = _usage(keeper.identity[0])[1] if keeper.identity else 0.0
-    cpu = exited + sum(own + reaped for own, reaped, _ in each)
-    return Usage(cpu, sum(size for _, _, size in each), len(tree))
-
-
 def row(process: Process, service: str | None, role: str) -> Row:
-    cpu, _, memory = _usage(process.pid)
     return Row(
         pid=process.pid,
         ppid=process.ppid,
@@ -90,8 +61,8 @@ def row(process: Process, service: str | None, role: str) -> Row:
         role=role,
         state=process.state,
         threads=process.threads,
-        cpu_seconds=round(cpu, 2),
-        memory_bytes=memory,
+        cpu_seconds=round(usage.cpu_seconds(process.pid), 2),
+        memory_bytes=usage.memory_bytes(process.pid),
         command=text.command_line(procfs.argv(process)),
     )
 

@@ -1,8 +1,9 @@
 """Adds events to the history, each of them once.
 
-An event is written at once, and the state that produced it a moment later. If the daemon dies in
-between, its successor starts from the older state and produces the event again. So a new daemon
-reads what the history has beyond the stored state, and leaves those events out when they recur.
+An event is written when the loop next turns, and the state that produced it a moment later. If the
+daemon dies in between, its successor starts from the older state and produces the event again. So
+a new daemon reads what the history has beyond the stored state, and leaves those events out when
+they recur.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from nodectl.core.ids import RunId
 from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopRequest
+from nodectl.engine.disk import Disk
 from nodectl.store import history
 from nodectl.store.history import Details, Event
 from nodectl.store.state import State
@@ -26,12 +28,14 @@ _NODE = ""
 
 
 class Recorder:
-    def __init__(self, path: str, state: State) -> None:
+    def __init__(self, path: str, state: State, disk: Disk) -> None:
         self._path = path
+        self._disk = disk
         self._state = state
         self._writer = history.Writer(path)
         self._listeners: list[Callable[[Event], None]] = []
-        self._syncing: asyncio.TimerHandle | None = None
+        self._writing: asyncio.Handle | None = None
+        self._syncing = self._unsynced = False
 
     def recall(self, runs: Collection[str]) -> None:
         """Note which events of these runs an earlier daemon recorded after it stored the state."""
@@ -53,9 +57,8 @@ class Recorder:
         asyncio.get_running_loop().call_later(_RECURS_WITHIN, self._state.recorded_early.clear)
 
     def add(self, event: Event) -> None:
-        self._writer.add(event)
-        loop = asyncio.get_running_loop()
-        self._syncing = self._syncing or loop.call_later(_SYNC_AFTER, self._sync)
+        self._writer.queue(event)
+        self._writing = self._writing or asyncio.get_running_loop().call_soon(self._write)
         for listener in self._listeners:
             listener(event)
 
@@ -77,16 +80,39 @@ class Recorder:
 
     def flush(self) -> history.Position:
         """Try again to write what a full disk refused. Return where the history now ends."""
-        self._writer.flush()
-        return self._writer.position()
+
+        def flush() -> history.Position:
+            self._writer.flush()
+            return self._writer.position()
+
+        return self._disk.attempt(flush, self._state.history or history.Position())
 
     def close(self) -> None:
-        self._writer.flush()
-        self._writer.close()
+        if self._writing:
+            self._writing.cancel()
+        self.flush()
+        self._disk.attempt(self._writer.close, None)
+
+    def _write(self) -> None:
+        self._writing = None
+        self._disk.attempt(self._writer.flush, None)
+        self._unsynced = True
+        self._sync_soon()
+
+    def _sync_soon(self) -> None:
+        """Only one sync is under way at a time, or a hung disk would take every thread."""
+        if self._unsynced and not self._syncing:
+            self._syncing = True
+            asyncio.get_running_loop().call_later(_SYNC_AFTER, self._sync)
 
     def _sync(self) -> None:
-        self._syncing = None
-        asyncio.get_running_loop().run_in_executor(None, self._writer.sync)
+        self._unsynced = False
+        sync = asyncio.get_running_loop().run_in_executor(None, self._writer.sync)
+        sync.add_done_callback(self._synced)
+
+    def _synced(self, _: object) -> None:
+        self._syncing = False
+        self._sync_soon()
 
     def listen(self, listener: Callable[[Event], None]) -> None:
         self._listeners.append(listener)

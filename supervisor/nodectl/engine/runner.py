@@ -8,8 +8,8 @@ from collections.abc import Callable, Coroutine
 from msgspec.structs import replace
 
 from nodectl.core import events as e
+from nodectl.core import exits, text
 from nodectl.core import run as runs
-from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan
 from nodectl.core.run import Tally
@@ -52,6 +52,8 @@ class Runner:
             self._probes.pop(name).cancel()
         for name in sorted(due - self._probes.keys()):
             self._probes[name] = self._shared.tasks.spawn(self.driver.probe(name))
+        if self._probing and (ended := self.context.state.hindered.keys() - due):
+            self.context.hindered(ended.pop(), None)
 
     # What the core has decided
 
@@ -145,7 +147,8 @@ class Runner:
         stored.reports[name] = replace(report, at=time.monotonic())
         if end.survived:
             pids = text.listing([str(process.pid) for process in survivors])
-            context.record("survivor", f"outlasted SIGKILL: {pids}", report)
+            message = f"outlasted SIGKILL: {pids}" if survivors else str(report.unproved)
+            context.record("survivor", message, report)
             return
         context.record("exit", end.exit.cause, report)
         if report.unproved:
@@ -199,7 +202,7 @@ class Runner:
                     context.post(e.LeaderFound(self.run, pid))
                 context.record("start", f"started as pid {pid}", history.Start(pid))
             case "refused":
-                ended = Exit(Kind.NOT_LAUNCHED, text.printable(entry["error"]))
+                ended = exits.of_refusal(entry["error"], context.keeper.began is not None)
             case "exited":
                 ended = await self.driver.judge(entry)
                 if not ended and entry["label"] == "leader":

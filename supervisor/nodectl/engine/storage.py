@@ -4,19 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable
 
+import msgspec
+
+from nodectl.engine.disk import Disk
 from nodectl.engine.recorder import Recorder
 from nodectl.engine.tasks import Changes
 from nodectl.host import records
-from nodectl.store import files
 from nodectl.store.state import State
 
 _SAVE_AFTER = 0.05
 _RETRY_AFTER = 2.0
+_LAST_PATIENCE = 3.0
 
 
 class Storage:
-    def __init__(self, path: str, state: State, recorder: Recorder) -> None:
+    def __init__(self, path: str, state: State, recorder: Recorder, disk: Disk) -> None:
         self.state = state
+        self.disk = disk
         self.saves = Changes()
         """Announces each attempt to save, even one that a full disk refused."""
         self._path = path
@@ -56,7 +60,9 @@ class Storage:
             return False
         began = time.monotonic()
         self.state.history, self.state.heard_until = self._recorder.flush(), began
-        saved = files.save(self._path, self.state)
+        record = msgspec.to_builtins(self.state)
+        saved = self.disk.attempt(lambda: records.write(self._path, record), False)
+        self.disk.note_save(saved)
         self._cost = min(time.monotonic() - began, 0.2)
         # Also on a full disk, where a crash loop would otherwise use up the launcher's descriptors.
         self._run_actions()
@@ -70,7 +76,7 @@ class Storage:
         if keep:
             self.save()
         else:
-            records.remove(self._path)
+            self.disk.attempt(lambda: records.remove(self._path), None, _LAST_PATIENCE)
             self._run_actions()
         self._closed = True
         self._recorder.close()

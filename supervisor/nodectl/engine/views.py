@@ -11,9 +11,10 @@ from nodectl.core.health import Health
 from nodectl.core.reports import ExitReport
 from nodectl.core.run import Run, Tally
 from nodectl.core.service import Phase, Service
-from nodectl.engine import processes
+from nodectl.engine import processes, usage
 from nodectl.engine.engine import Engine
-from nodectl.engine.processes import Row, Usage
+from nodectl.engine.processes import Row
+from nodectl.engine.usage import Usage
 from nodectl.host import procfs
 
 _CPU_SAMPLE = 0.25
@@ -69,7 +70,8 @@ class Views:
     def health(self) -> Health:
         engine = self.engine
         if not self._health or self._health[0] != engine.changes.revision:
-            found = health.of(engine.node, engine.state.runs, engine.observers.warnings())
+            warnings = [*engine.disk.warnings(), *engine.observers.warnings()]
+            found = health.of(engine.node, engine.state.runs, warnings)
             self._health = engine.changes.revision, found
         return self._health[1]
 
@@ -82,13 +84,17 @@ class Views:
             return None
         return [s for s in map(self.engine.node.services.__getitem__, names) if not s.ready]
 
-    def service(self, service: Service) -> ServiceStatus:
-        name, now, state = service.spec.name, time.monotonic(), self.engine.state
+    def dropped(self, service: Service) -> int:
+        """Return how many bytes of the service's output have been lost."""
+        name, state = service.spec.name, self.engine.state
         counts: list[Tally | Run | None] = [
             state.tallies.get(name),
             state.runs.get(str(service.run)),
         ]
-        dropped = sum(count.dropped for count in counts if count)
+        return sum(count.dropped for count in counts if count) + self.engine.observers.dropped(name)
+
+    def service(self, service: Service) -> ServiceStatus:
+        name, now, state = service.spec.name, time.monotonic(), self.engine.state
         return ServiceStatus(
             name=name,
             state=service.phase,
@@ -100,7 +106,7 @@ class Views:
             seconds_left=service.timer and round(max(service.timer - now, 0), 3),
             detail=health.detail(state.node, state.runs, service),
             last_exit=ExitReport.of(service.last_exit) if service.last_exit else None,
-            dropped_bytes=dropped + self.engine.observers.dropped(name),
+            dropped_bytes=self.dropped(service),
         )
 
     def status(self) -> Status:
@@ -162,13 +168,6 @@ class Views:
 
     async def usage(self) -> dict[str, Usage]:
         """Return what the current run of each service uses."""
-        keepers = {name: runner.context.keeper for name, runner in self.engine.runners.items()}
-
-        def measure() -> dict[str, Usage]:
-            children = procfs.by_parent(procfs.scan())
-            return {
-                name: processes.tree_usage(keeper, processes.members(keeper, children))
-                for name, keeper in keepers.items()
-            }
-
-        return await asyncio.to_thread(measure)
+        handles = ((name, runner.context.keeper) for name, runner in self.engine.runners.items())
+        keepers = {name: keeper.identity for name, keeper in handles if keeper.identity}
+        return await asyncio.to_thread(usage.of_trees, keepers)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, cast
 from nodectl.host import folder as sockets
 from nodectl.host import procfs
 from nodectl.host.folder import Folder, UnfitError
-from nodectl.lifecycle import owners
+from nodectl.lifecycle import disk, locate, owners, strays
 from nodectl.lifecycle.answers import Cluster, Message, Process, Result, Status
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.transport import InterruptedExchangeError, exchange
+from nodectl.store import spare
 
 _TIMEOUT = 30.0
 _LEAST_PATIENCE = 5.0
@@ -87,8 +88,9 @@ class Connection:
         """
         began = heard_at = time.monotonic()
         path = "stop"
-        for launcher in self.folder.holders()[:1]:  # After a Ctrl-Z, it starts no drain command.
-            procfs.send_signal(launcher, signal.SIGCONT)
+        if disk.answers(self.folder.path):
+            for launcher in self.folder.holders()[:1]:  # After a Ctrl-Z, it starts no drain.
+                procfs.send_signal(launcher, signal.SIGCONT)
         while time.monotonic() < heard_at + silence:
             asked_at = time.monotonic()
             body = options.after(asked_at - began)._asdict()
@@ -101,7 +103,8 @@ class Connection:
                 # Only a daemon that sent progress can have kept the exchange open for so long.
                 if time.monotonic() > asked_at + 2 * _STOP_TIMEOUT:
                     heard_at = time.monotonic()
-                self.folder.nudge()
+                if disk.answers(self.folder.path):
+                    self.folder.nudge()
         raise UnansweredStopError(self._no_answer(), 4)
 
     def restart(
@@ -156,9 +159,15 @@ class Connection:
         if result is None:
             raise InterruptedExchangeError
         del result["type"]
-        if result.pop("ended", False) and launcher and self.folder.may_be_ours(launcher[0]):
+        if result.pop("ended", False) and launcher and self._may_signal(launcher[0]):
             _await_exit(launcher)
         return cast(Result, result)
+
+    def _may_signal(self, pid: int) -> bool:
+        if disk.answers(self.folder.path):
+            return self.folder.may_be_ours(pid)
+        process = procfs.read(pid)
+        return process is not None and locate.is_of(process, self.folder)
 
     def _ask(self, path: str, body: object, silence: float) -> Generator[Any, None, None]:
         with self._connect(silence) as connection:
@@ -171,9 +180,11 @@ class Connection:
     def _connect(self, timeout: float) -> socket.socket:
         folder, deadline = self.folder, time.monotonic() + timeout
         try:
-            while not (connection := sockets.connect(folder.control, timeout)):
+            while not (connection := self._try_sockets(timeout)):
                 # A node that is locked but does not listen is just starting, or just ending.
                 if not folder.is_locked():
+                    if not os.path.exists(folder.lock):
+                        strays.refuse_if_running(folder)
                     raise NotRunningError(f"{folder.name} is not running")
                 if time.monotonic() > deadline:
                     raise InterruptedExchangeError
@@ -187,7 +198,17 @@ class Connection:
             raise InterruptedExchangeError from None
         return connection
 
+    def _try_sockets(self, timeout: float) -> socket.socket | None:
+        folder = self.folder
+        if disk.answers(folder.path):
+            return sockets.connect(folder.control, timeout) or spare.connect(folder, timeout)
+        if not (connection := spare.connect(folder, timeout)):
+            disk.require(folder.path)
+        return connection or sockets.connect(folder.control, timeout)
+
     def _no_answer(self) -> str:
+        if not disk.answers(self.folder.path):
+            return f"neither the daemon nor the disk of {self.folder.path} answers"
         return f"the daemon does not answer (see {self.folder.own_log})"
 
 

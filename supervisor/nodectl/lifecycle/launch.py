@@ -28,7 +28,7 @@ from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, caller
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
 from nodectl.lifecycle.target import config_faults, load_config
-from nodectl.store import history, journals, state
+from nodectl.store import history, journals, spare, state
 from nodectl.store.state import Launch
 
 MOST_SWEEPS = 4
@@ -188,6 +188,11 @@ class LockedNode:
             file.write(json.dumps(msgspec.to_builtins(launch)).encode())
         control = self._descriptors.enter_context(sockets.listen(self._folder.control))
         fds = {"lock": self._lock, "launch": launch_fd, "control": control.fileno()}
+        with contextlib.suppress(OSError):  # Any user could hold the address.
+            listener = self._descriptors.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(spare.address(self._folder))
+            listener.listen(1024)
+            fds["spare"] = listener.fileno()
         if http:
             fds["http"] = http.fileno()
         return {

@@ -37,7 +37,7 @@ def _listed(folder: Folder) -> Listed:
         ]
     except NodectlError:
         state = "no answer"
-    owner = owners.user_name(owners.uid_of(folder) or 0)
+    owner = owners.user_name(os.geteuid() if (uid := owners.uid_of(folder)) is None else uid)
     return Listed(name=folder.name, state=state, owner=owner, state_dir=folder.path, status=found)
 
 

@@ -8,8 +8,9 @@ import stat
 from nodectl.core import units
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import owners
+from nodectl.lifecycle import disk, owners
 from nodectl.lifecycle.errors import NodectlError
+from nodectl.store import spare
 from nodectl.store.public import SYSTEM_STATE
 
 StateDir = str | os.PathLike[str] | None
@@ -22,7 +23,7 @@ def user_state() -> str:
     else:
         base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         usual = f"{base}/nodectl/{socket.gethostname()}"  # A home may be shared by many machines.
-    return usual if _exists_or_can_be_made(usual) else _temporary_state()
+    return usual if not disk.answers(usual) or _exists_or_can_be_made(usual) else _temporary_state()
 
 
 def _exists_or_can_be_made(path: str) -> bool:
@@ -68,7 +69,9 @@ def locate(name: str | None, state_dir: StateDir) -> Folder:
     if given := _given(state_dir):
         return Folder(f"{given}/{name}")
     system, own = Folder(f"{SYSTEM_STATE}/{name}"), Folder(f"{user_state()}/{name}")
-    if own.path == system.path or not os.path.isdir(system.path) or is_running(own):
+    if own.path == system.path or not disk.answers(system.path):
+        return own
+    if not os.path.isdir(system.path) or is_running(own):
         return own
     return system if owners.uid_of(system) == os.geteuid() or is_running(system) else own
 
@@ -76,10 +79,27 @@ def locate(name: str | None, state_dir: StateDir) -> Folder:
 def is_running(folder: Folder) -> bool:
     """Whether the node has a launcher. This works for another user's node too."""
     try:
-        return folder.is_locked()
+        return (disk.answers(folder.path) and folder.is_locked()) or _is_spare_held(folder)
     except PermissionError:  # Under `hidepid`, only the public status gives it away.
         launchers = _launchers(owners.uid_of(folder))
         return folder.path in launchers or bool(owners.public_status(folder, 1.0))
+
+
+def _is_spare_held(folder: Folder) -> bool:
+    if connection := spare.connect(folder, 0):
+        connection.close()
+    return connection is not None
+
+
+def is_of(process: procfs.Process, folder: Folder) -> bool:
+    """Whether this is our own user's launcher or keeper for the node."""
+    if not (found := folder_of(process)) or found.path != folder.path:
+        return False
+    try:  # A container may have a node at the same path.
+        theirs, ours = (os.stat(f"/proc/{pid}/ns/pid").st_ino for pid in (process.pid, "self"))
+        return theirs == ours and os.stat(f"/proc/{process.pid}").st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def folder_of(process: procfs.Process) -> Folder | None:
@@ -102,12 +122,21 @@ def _launchers(uid: int | None) -> set[str]:
 def every(state_dir: StateDir) -> list[Folder]:
     """The nodes in the given state folder. With none given, this user's and the system's."""
     given = _given(state_dir)
-    paths = set() if given else _launchers(os.geteuid())
-    for parent in [given] if given else [user_state(), SYSTEM_STATE]:
+    running = {p for p in _launchers(os.geteuid()) if not given or os.path.dirname(p) == given}
+    paths = running.copy()
+    for parent in filter(disk.answers, [given] if given else [user_state(), SYSTEM_STATE]):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             paths |= {f"{parent}/{name}" for name in os.listdir(parent)}
-    folders = [f for f in map(Folder, paths) if os.path.exists(f.lock) or _is_closed_node(f)]
+    folders = [folder for folder in map(Folder, paths) if _is_node(folder, running)]
     return sorted(folders, key=lambda folder: (folder.name, folder.path))
+
+
+def _is_node(folder: Folder, running: set[str]) -> bool:
+    if not disk.answers(folder.path):
+        return folder.path in running
+    if os.path.exists(folder.lock) or _is_closed_node(folder):
+        return True
+    return folder.path in running and any(is_of(process, folder) for process in procfs.scan())
 
 
 def _is_closed_node(folder: Folder) -> bool:

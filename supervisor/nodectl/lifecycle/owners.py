@@ -5,16 +5,14 @@ import json
 import os
 import pwd
 import socket
-import struct
 from collections.abc import Iterator
 from typing import cast
 
 from nodectl.host.folder import Folder
+from nodectl.lifecycle import disk
 from nodectl.lifecycle.answers import Status
 from nodectl.lifecycle.errors import NodectlError
-from nodectl.store import public
-
-_CREDENTIALS = struct.Struct("iII")
+from nodectl.store import public, spare
 
 
 def user_name(uid: int) -> str:
@@ -25,8 +23,12 @@ def user_name(uid: int) -> str:
 
 
 def uid_of(folder: Folder) -> int | None:
-    """The owner of the node's folder, or else of the closed folder above it. None if it is new."""
-    path = folder.path
+    """The owner of the node's folder, or else of the closed folder above it.
+
+    None if it is new, or if its disk hangs.
+    """
+    if not disk.answers(path := folder.path):
+        return None
     while True:
         try:
             return os.stat(path).st_uid
@@ -59,18 +61,13 @@ def require_access(folder: Folder) -> Folder:
     return folder
 
 
-def _peer_uid(connection: socket.socket) -> int:
-    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(peer)[1])
-
-
 def require_owner_listens(folder: Folder, connection: socket.socket) -> None:
     """Raise if the control socket of another user's node leads to a third user's process.
 
     The owner could make it a link, and so have root stop a node that is not theirs.
     """
     owner = uid_of(folder)
-    if owner not in (None, os.geteuid(), peer := _peer_uid(connection)):
+    if owner not in (None, os.geteuid(), peer := spare.peer(connection)[1]):
         raise NodectlError(
             f"{folder.control} leads to a process of {user_name(peer)}, but the node is"
             f" {user_name(owner or 0)}'s (remove that file)"
@@ -82,7 +79,7 @@ def public_status(folder: Folder, timeout: float) -> Status | None:
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(public.address(folder))
-        if _peer_uid(connection) == uid_of(folder):  # Anyone can bind such an address.
+        if spare.peer(connection)[1] == uid_of(folder):  # Anyone can bind such an address.
             with connection.makefile("rb") as answer:
                 return cast(Status, json.load(answer))
     return None

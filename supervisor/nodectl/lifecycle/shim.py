@@ -113,7 +113,7 @@ def vacant_node() -> Iterator[Folder]:
 
 
 def _is_taken(folder: Folder) -> bool:
-    return folder.is_locked() or bool(folder.live_runs()) or os.path.exists(folder.unit)
+    return locate.is_running(folder) or bool(folder.live_runs()) or os.path.exists(folder.unit)
 
 
 def nodes_to_stop() -> list[str]:
@@ -123,7 +123,7 @@ def nodes_to_stop() -> list[str]:
         for folder in locate.every(None)
         if (number := _FURTHER.fullmatch(folder.name))
         and not owners.is_foreign(folder)
-        and (folder.is_locked() or folder.has_leftovers())
+        and (locate.is_running(folder) or folder.has_leftovers())
     }
     names = [further[number] for number in sorted(further, reverse=True)]
     return names if owners.is_foreign(locate.locate("default", None)) else [*names, "default"]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
 
 from nodectl.core import text
-from nodectl.lifecycle import Notify, systemd
+from nodectl.lifecycle import Notify, disk, systemd
 from nodectl.lifecycle.answers import Report, Result, Status
 from nodectl.lifecycle.connection import (
     STOP_SILENCE,
@@ -103,6 +103,11 @@ class Starter:
         name, options = self._folder.name, self._options
         invocation = self._target.invocation(options.flags)
         while True:
+            with contextlib.suppress(NotRunningError):  # First, since its lock may be removed.
+                if not self._daemon.status()["stopping"]:
+                    message = f"{name} is already running (stop it, or use --name for another)"
+                    raise NodectlError(message, 2)
+                self._daemon.stop((), StopOptions())
             with self._lock_and_sweep(invocation) as node:
                 if node:
                     if invocation.command and node.can_adopt:
@@ -114,11 +119,6 @@ class Starter:
                     spawn.in_foreground(
                         node.prepare(invocation, options.services, options.strict_for)
                     )
-            with contextlib.suppress(NotRunningError):
-                if not self._daemon.status()["stopping"]:
-                    message = f"{name} is already running (stop it, or use --name for another)"
-                    raise NodectlError(message, 2)
-                self._daemon.stop((), StopOptions())
 
     def _is_running(self) -> bool:
         """Whether the node runs. If it is being stopped, wait for that, and return False."""
@@ -198,6 +198,8 @@ class Starter:
 
     def _last_words(self) -> str:
         """The end of what nodectl has logged since this start began, on lines of its own."""
+        if not disk.answers(self._folder.path):
+            return ""
         try:
             with open(self._folder.own_log, "rb") as log:
                 size = log.seek(0, os.SEEK_END)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import Notify, owners, systemd
+from nodectl.lifecycle import Notify, disk, owners, strays, systemd
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, UnansweredStopError
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -53,7 +53,11 @@ def _stop_node(daemon: Connection, options: StopOptions, notify: Notify) -> Resu
         silence = _FIRST_SILENCE * 2**attempt  # Longer each time: the machine may only be slow.
         try:
             return daemon.stop((), options.after(time.monotonic() - began), silence)
+        except (strays.StrayError, disk.HungDiskError):
+            return strays.stop(folder, options.force, notify)
         except UnansweredStopError:
+            if strays.has_lost_folder(folder):  # No other launcher could take over.
+                return strays.stop(folder, options.force, notify)
             was_running = True
             kill_unresponsive(folder, notify)
         except NotRunningError:

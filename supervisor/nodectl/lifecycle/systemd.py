@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
-from nodectl.host.trees import MARKER
-from nodectl.lifecycle import Notify, owners, unitfile
+from nodectl.lifecycle import Notify, disk, owners
 from nodectl.lifecycle.answers import Message
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -20,6 +19,7 @@ from nodectl.lifecycle.target import Flags, Target
 
 _START_TIMEOUT = 150.0
 _READY_TIMEOUT = 10.0
+_SYSTEMCTL_TIMEOUT = 150.0
 _UNIT_NAME = re.compile(r"(?!-)[\w:@.\\-]+\.service")
 _AS_USER = "import os, sys; os.setuid(int(sys.argv[1])); os.execvp(sys.argv[2], sys.argv[2:])"
 
@@ -47,9 +47,14 @@ class Unit(NamedTuple):
             env.setdefault("XDG_RUNTIME_DIR", f"/run/user/{self.uid}")
         try:
             done = subprocess.run(
-                argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, check=False
+                argv,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=env,
+                check=False,
+                timeout=_SYSTEMCTL_TIMEOUT,
             )
-        except OSError as error:
+        except (OSError, subprocess.TimeoutExpired) as error:
             return 1, str(error)
         return done.returncode, os.fsdecode(done.stderr if done.returncode else done.stdout).strip()
 
@@ -87,6 +92,8 @@ def record_owner(folder: Folder) -> None:
 
 def owner(folder: Folder, notify: Notify) -> Unit | None:
     """The unit that runs this node, if systemd still has it."""
+    if not disk.answers(folder.path):
+        return None
     try:
         record = records.read(folder.unit) or {}
         unit = Unit(str(record["name"]), bool(record["user"]), os.stat(folder.path).st_uid)
@@ -102,6 +109,9 @@ def owner(folder: Folder, notify: Notify) -> Unit | None:
         return None
     if not _UNIT_NAME.fullmatch(unit.name):
         return None
+    from nodectl.host.trees import MARKER
+    from nodectl.lifecycle import unitfile
+
     if unit.name == _own_unit() and MARKER not in os.environ:
         # This is the unit's ExecStop= or the like. systemd waits for it, so asking would deadlock.
         return None
@@ -170,6 +180,8 @@ def _refuse_other_settings(unit: Unit, target: Target, flags: Flags) -> None:
             " (put them in its config, or use --name for a second node)",
             2,
         )
+    from nodectl.lifecycle import unitfile
+
     config = target.config_option and target.config()
     paths = config and unitfile.paths_in(unit.show("ExecStart")["ExecStart"])
     if config and paths and not _same(paths.config, config):

@@ -15,6 +15,7 @@ from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.stop import kill_unresponsive
 from nodectl.lifecycle.target import Target
 
+_CHECK_TIME = 60.0
 _FIRST_SILENCE = 2.0
 _LAST_SILENCE = 15.0
 """Time for the launcher to replace a daemon that only hangs."""
@@ -37,7 +38,11 @@ def _take_over(daemon: Connection, notify: Notify) -> bool:
     if os.stat(folder.path).st_uid != os.geteuid():
         raise NodectlError(f"the daemon does not answer: run this as the owner of {folder.path}")
     argv = [sys.executable, "-P", "-m", "nodectl.daemon", "--check", folder.path]
-    if (check := subprocess.run(argv, capture_output=True, check=False)).returncode:
+    try:
+        check = subprocess.run(argv, capture_output=True, check=False, timeout=_CHECK_TIME)
+    except subprocess.TimeoutExpired:
+        raise NodectlError("neither the daemon nor the installed version answers") from None
+    if check.returncode:
         why = "".join(text.last_lines(check.stderr.decode(errors="replace"), 1))
         raise NodectlError(f"the daemon does not answer, and the installed version fails: {why}")
     try:
@@ -65,7 +70,10 @@ def _ask(daemon: Connection) -> Result:
     result = daemon.upgrade(sys.executable)
     if result["code"]:
         return result
+    deadline = time.monotonic() + _CHECK_TIME
     while (new := daemon.status()["pids"]["daemon"]) == old:
+        if time.monotonic() > deadline:
+            raise NodectlError("the daemon agreed to the upgrade, but has not made way")
         time.sleep(0.02)
     # If the new daemon does not come up, the launcher goes back to the earlier interpreter.
     if procfs.read_file(f"/proc/{new}/cmdline").startswith(os.fsencode(sys.executable) + b"\0"):

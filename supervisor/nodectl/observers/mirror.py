@@ -3,6 +3,7 @@
 import datetime
 import json
 
+from nodectl.engine.disk import Disk
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Observer
 from nodectl.observers.outlet import Outlet
@@ -29,7 +30,7 @@ class Mirror(Observer):
         self._storage.save_within(_SAVE_WITHIN)
 
     def dropped(self, service: str) -> int:
-        return self.outlet.dropped(service)
+        return self.outlet.dropped(service, self._storage.disk)
 
 
 class _Copier(Outlet):
@@ -48,11 +49,11 @@ class _Copier(Outlet):
         self._dropped: dict[str, int] = {}
         super().__init__(fd)
 
-    def dropped(self, name: str) -> int:
+    def dropped(self, name: str, disk: Disk) -> int:
         """Return the bytes lost so far, with what was rotated away during a blocked write."""
         overtaken = 0
         if name in self._behind:
-            overtaken = Log(self._logs, name).start() - self._offsets.get(name, 0)
+            overtaken = disk.attempt(Log(self._logs, name).start, 0) - self._offsets.get(name, 0)
         return self._dropped.get(name, 0) + max(overtaken, 0)
 
     def wake(self, name: str) -> None:

@@ -7,6 +7,7 @@ from nodectl.core.notices import Notice
 from nodectl.engine.network_probes import ProbeError
 from nodectl.engine.observers import Metric, Observer
 from nodectl.engine.operations import Operations
+from nodectl.engine.shortage import HinderedError
 from nodectl.observers import clouds
 from nodectl.store.history import Event
 
@@ -41,7 +42,7 @@ class PreemptionWatch(Observer):
             try:
                 async with asyncio.timeout(_ANSWER_WITHIN):
                     notice = await cloud.notice()
-            except (ProbeError, ValueError, TimeoutError) as error:
+            except (ProbeError, HinderedError, ValueError, TimeoutError) as error:
                 if (failures := failures + 1) == _DEGRADED_AFTER:
                     why = str(error) or f"no answer in {text.duration(_ANSWER_WITHIN)}"
                     why = text.shorten(text.printable(why), 200)

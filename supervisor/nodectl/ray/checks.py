@@ -13,6 +13,8 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopRequest
 from nodectl.core.ray import exits, healing, health, roles
 from nodectl.core.ray.health import Activity
+from nodectl.engine import shortage
+from nodectl.engine.shortage import HinderedError
 from nodectl.host import procfs
 from nodectl.ray import components, heal, leftovers, logs
 from nodectl.ray.rpc import CallError
@@ -30,7 +32,14 @@ class Checks:
         ray = self._ray
         while True:
             began = time.monotonic()
-            fault = await self._ask(name, ray.setup.timing.timeout)
+            try:
+                if fault := await self._ask(name, timeout := ray.setup.timing.timeout):
+                    shortage.check_failure(began + 2 * timeout)  # A check makes two calls at most.
+            except HinderedError as error:
+                ray.context.hindered(name, str(error))
+                await asyncio.sleep(ray.setup.timing.interval)
+                continue
+            ray.context.hindered(name, None)
             activity = self._activity(name) if fault else None
             ray.save(health.after_check(ray.state, name, fault, began, activity))
             if name in health.VITAL:
@@ -135,6 +144,7 @@ class Checks:
         except ConnectionResetError:
             pass
         except OSError as error:
+            shortage.check_error(error)
             raise CallError(error.strerror or str(error)) from None
         with contextlib.suppress(CallError):
             usage = await ray.raylet.store_usage(min(timeout, 1.0))

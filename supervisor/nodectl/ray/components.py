@@ -10,6 +10,7 @@ from nodectl.core import text, units
 from nodectl.core.ray_state import RayState
 from nodectl.core.run import Member
 from nodectl.engine import network_probes
+from nodectl.engine.shortage import HinderedError
 from nodectl.host import procfs
 
 _CONNECTED = b"03"
@@ -26,7 +27,7 @@ async def ask(ray: RayState, name: str, timeout: float) -> str | None:
         try:
             async with asyncio.timeout(timeout):
                 await network_probes.http_status(f"http://{address}{_PATH}")
-        except network_probes.ProbeError as error:
+        except (network_probes.ProbeError, HinderedError) as error:
             return str(error)
         except TimeoutError:
             return f"no answer in {text.duration(timeout)}"

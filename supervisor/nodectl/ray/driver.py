@@ -154,11 +154,13 @@ class RayDriver:
         ray, state = self._ray, self._ray.state
         if "raylet" not in state.lost and proved:
             self._report_death("the raylet was swept")
-        if state.session:
+        if session := state.session:
             leftovers.remove_sockets(state.sockets)
-            leftovers.record_session(self._folder, state.session, state.sockets)
+            ray.context.store(
+                lambda: leftovers.record_session(self._folder, session, state.sockets)
+            )
             if ray.setup.is_head and state.raylet:
-                await leftovers.withdraw_address(state.session, state.raylet.gcs_address)
+                await leftovers.withdraw_address(session, state.raylet.gcs_address)
         return Exit(Kind.CRASHED, "`ray start` left no process running")
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Kind
 from nodectl.core.ray import health, interrupt, sizes
+from nodectl.engine import shortage
 from nodectl.engine.driver import Command, RefusedError
 from nodectl.ray import ports
 from nodectl.ray.ports import Claims
@@ -73,7 +74,7 @@ async def _await_head(run: RayRun, seed: str) -> None:
                 return
             failures, how = 0, "still starting"
         except CallError as error:
-            if error.refused:
+            if error.refused and not shortage.now():  # Or the token could not be read.
                 raise RefusedError(f"cannot join {address}: {error}", Kind.REJECTED) from None
             failures, how = failures + 1, f"away ({error})"
         gap = health.retry_gap(_SHORTEST_GAP, failures, f"{seed} {time.monotonic()}", _LONGEST_GAP)

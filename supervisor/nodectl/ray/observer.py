@@ -1,9 +1,13 @@
-"""What the daemon does for Ray beyond one run: status, metrics, the list of nodes, and pruning."""
+"""What the daemon does for Ray beyond one run: status, metrics, the list of nodes, and pruning.
+
+Every node has this observer. The rest of the package is imported only where there is a Ray.
+"""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -13,11 +17,11 @@ from nodectl.core.service import Service
 from nodectl.engine.driver import Driver, RunContext
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Metric, Observer
-from nodectl.ray import leftovers, nodes
-from nodectl.ray.driver import RayDriver
-from nodectl.ray.rpc import CallError, Gcs, Peers
-from nodectl.ray.run import RayRun
-from nodectl.ray.settings import Settings
+
+if TYPE_CHECKING:
+    from nodectl.ray.nodes import Cluster
+    from nodectl.ray.run import RayRun
+    from nodectl.ray.settings import Settings
 
 _PRUNE_EVERY = 3600.0
 
@@ -57,22 +61,30 @@ class RayObserver(Observer):
         return service if service and service.spec.ray else None
 
     @property
-    def _run(self) -> RayRun | None:
+    def _run(self) -> "RayRun | None":
         """The current run, if there is one."""
         service, latest = self._service, self._latest
         current = service and service.has_run and latest and latest.context.run == service.run
         return latest if current else None
 
     def driver(self, context: RunContext) -> Driver:
+        from nodectl.ray.driver import RayDriver
+        from nodectl.ray.rpc import Peers
+        from nodectl.ray.run import RayRun
+
         settings = self._settings(context.service)
         self._latest = RayRun(context, settings, Peers(settings))
         return RayDriver(self._latest, self._engine.folder, self._send)
 
-    def _settings(self, service: Service) -> Settings:
+    def _settings(self, service: Service) -> "Settings":
+        from nodectl.ray.settings import Settings
+
         env = self._engine.state.launch.invocation.env | service.spec.env
         return Settings(env, service.spec.directory)
 
     def _send(self, call: Coroutine[None, None, None]) -> None:
+        from nodectl.ray.rpc import CallError
+
         async def attempt() -> None:
             with contextlib.suppress(CallError):
                 await call
@@ -97,6 +109,8 @@ class RayObserver(Observer):
 
     async def _prune(self) -> None:
         """Remove old sessions, and wait until that is due again."""
+        from nodectl.ray import leftovers
+
         ray, folder = self._run, self._engine.folder
         assert ray and ray.spec.retention is not None
         for session in await asyncio.to_thread(
@@ -138,13 +152,16 @@ class RayObserver(Observer):
     def metrics(self) -> list[Metric]:
         return metrics(status) if (status := self.status()) else []
 
-    async def nodes(self) -> nodes.Cluster | str:
+    async def nodes(self) -> "Cluster | str":
         """Return the cluster's nodes, or why they cannot be listed."""
         service, status = self._service, self.status()
         if not (service and service.spec.ray and status):
             return "this node runs no Ray"
         if not (address := service.spec.ray.address or status.address):
             return f"this node is the head, and its Ray is {service.phase}"
+        from nodectl.ray import nodes
+        from nodectl.ray.rpc import CallError, Gcs
+
         try:
             return await nodes.fetch(Gcs(address, self._settings(service)), status.node_id)
         except CallError as error:

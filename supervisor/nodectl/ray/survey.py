@@ -13,8 +13,9 @@ from nodectl.config import flags
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.ray import exits, health, roles
-from nodectl.core.ray_state import Component, Joined, RayletFlags
+from nodectl.core.ray_state import EXITED_DURING_START, Component, Joined, RayletFlags
 from nodectl.core.run import Member
+from nodectl.engine import shortage
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.ray import leftovers
@@ -47,7 +48,7 @@ async def await_ray_start(ray: RayRun, folder: Folder) -> None:
     context.track({component.identity[0]: role for role, component in components.items()})
     context.post(e.LeaderFound(context.run, components["raylet"].identity[0]))
     gone = sorted(ray.state.seen - {*components, *exits.VITAL})
-    ray.save(replace(ray.state, settled=True, lost=dict.fromkeys(gone, exits.EXITED_DURING_START)))
+    ray.save(replace(ray.state, settled=True, lost=dict.fromkeys(gone, EXITED_DURING_START)))
 
 
 def look(ray: RayRun, members: Sequence[Member], folder: Folder) -> None:
@@ -75,7 +76,8 @@ def note_sockets(ray: RayRun, folder: Folder) -> None:
             [process.pid for process in ray.context.members()], session
         )
         ray.save(replace(ray.state, sockets=ray.state.sockets | bound))
-        leftovers.record_session(folder, session, ray.state.sockets)
+        sockets = ray.state.sockets
+        ray.context.store(lambda: leftovers.record_session(folder, session, sockets))
 
 
 def _describe(ray: RayRun, process: Member) -> Component:
@@ -123,7 +125,7 @@ async def join(ray: RayRun, folder: Folder) -> bool:
     for tries in itertools.count():
         if joined := await _find_entry(ray):
             break
-        if "gcs" in health.failing(ray.state):  # That is not the raylet's fault.
+        if "gcs" in health.failing(ray.state) or shortage.now():  # Not the raylet's fault.
             deadline = time.monotonic() + _JOIN_WITHIN
         elif time.monotonic() > deadline:
             return False

@@ -16,7 +16,9 @@ from nodectl.core.reports import Changes, ExitReport, NamedProcess, ProcessEvide
 from nodectl.host import records
 
 _FILE_SIZE = 4 << 20
-_MOST_UNWRITTEN = 2000
+_MOST_REFUSED = 2000
+_MOST_QUEUED = 20_000
+"""One step of a node with 2,000 services can add several events for each."""
 
 
 class Start(Struct, frozen=True):
@@ -128,12 +130,17 @@ class Writer:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._unwritten: collections.deque[bytes] = collections.deque(maxlen=_MOST_UNWRITTEN)
+        self._unwritten: collections.deque[bytes] = collections.deque(maxlen=_MOST_QUEUED)
+        self._refused: collections.deque[bytes] = collections.deque()
         self._fd: int | None = None
 
     def add(self, event: Event) -> None:
-        self._unwritten.append(json.dumps(event.to_json()).encode() + b"\n")
+        self.queue(event)
         self.flush()
+
+    def queue(self, event: Event) -> None:
+        """Keep an event for the next `flush`, which another thread may be stuck in."""
+        self._unwritten.append(json.dumps(event.to_json()).encode() + b"\n")
 
     def position(self) -> Position:
         """Return where the next event will be."""
@@ -144,13 +151,18 @@ class Writer:
         return Position(status.st_ino, status.st_size)
 
     def flush(self) -> None:
+        lines = self._refused
+        while self._unwritten:
+            lines.append(self._unwritten.popleft())
         with contextlib.suppress(OSError):
-            while self._unwritten:
+            while lines:
                 fd, size = self._open()
-                if os.write(fd, self._unwritten[0]) < len(self._unwritten[0]):
+                if os.write(fd, lines[0]) < len(lines[0]):
                     os.ftruncate(fd, size)
-                    return
-                self._unwritten.popleft()
+                    break
+                lines.popleft()
+        while len(lines) > _MOST_REFUSED:
+            lines.popleft()
 
     def close(self) -> None:
         if self._fd is not None:

@@ -5,8 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from nodectl.core.ray.exits import EXITED_DURING_START
-from nodectl.core.ray_state import Component, Joined, RayletFlags, RayState
+from nodectl.core.ray_state import EXITED_DURING_START, Component, Joined, RayletFlags, RayState
 from nodectl.core.run import Run
 
 

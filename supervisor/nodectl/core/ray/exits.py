@@ -11,7 +11,6 @@ from nodectl.core.ray_state import RayState
 
 VITAL = ("raylet", "gcs")
 """The components without which the node cannot work."""
-EXITED_DURING_START = "exited during the start"
 
 _STATE_LOST = "the cluster's state goes with the head, unless the GCS stores it outside"
 HEAD_DRAINED = "was drained from outside; the GCS lives on, and `nodectl start ray` brings it back"

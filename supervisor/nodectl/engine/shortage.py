@@ -1,0 +1,44 @@
+"""Tells a probe that failed for the daemon's own trouble from one that failed for the service's."""
+
+import contextlib
+import errno
+import socket
+import time
+
+_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+_SPARE_DESCRIPTORS = 4
+"""A new gRPC channel or the lookup of a name takes several, and has freed them when it fails."""
+_LEAST_DELAY = 0.5
+
+
+class HinderedError(Exception):
+    """nodectl could not make the probe, which therefore has no result."""
+
+
+def check_error(error: BaseException) -> None:
+    """Raise `HinderedError` if this error of a system call is for want of a resource."""
+    if isinstance(error, OSError) and error.errno in _ERRORS:
+        raise HinderedError(_explain(error))
+
+
+def check_failure(deadline: float) -> None:
+    """Raise `HinderedError` unless a probe that has just failed had a fair chance."""
+    if time.monotonic() > deadline + _LEAST_DELAY:  # The answer may have been waiting for us.
+        raise HinderedError("the daemon was held up while it waited for the answer")
+    if why := now():
+        raise HinderedError(why)
+
+
+def now() -> str | None:
+    """Return what the daemon lacks. Libraries hide why a call failed, so this tries for itself."""
+    try:
+        with contextlib.ExitStack() as sockets:
+            for _ in range(_SPARE_DESCRIPTORS):
+                sockets.enter_context(socket.socket(socket.AF_UNIX))
+    except OSError as error:
+        return _explain(error)
+    return None
+
+
+def _explain(error: OSError) -> str:
+    return f"the daemon cannot open a socket: {error.strerror}"

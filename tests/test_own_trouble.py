@@ -1,0 +1,279 @@
+"""nodectl's own trouble never counts against a service, and never keeps a node from stopping."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.request
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from harness import (
+    SLEEP,
+    is_alive,
+    is_real_root,
+    running,
+    strangers,
+    wait_for,
+)
+from nodectl.core import reports
+from nodectl.core.events import Report
+from nodectl.core.exits import Exit, Kind
+from nodectl.core.ids import RunId
+from nodectl.core.order import StopRequest
+from nodectl.core.run import Run, report
+from nodectl.core.service import Phase
+from nodectl.core.spec import Probe, ServiceSpec, Stop, Timing
+from nodectl.host.folder import Folder
+from nodectl.store import spare
+from simulation import simulated
+
+TOUCHY = {"interval": 0.1, "failures": 1}
+
+
+def poll(address):
+    """The status and the body of `/readyz`, asked without the state folder."""
+    try:
+        with urllib.request.urlopen(f"http://{address}/readyz", timeout=10) as answer:
+            return answer.status, json.load(answer)
+    except urllib.error.HTTPError as answer:
+        with answer:
+            return answer.status, json.load(answer)
+
+
+# No keeper can be had
+
+
+def refuse_spawns(world):
+    """Return the list of refused runs, and a function that ends the trouble."""
+    refused, spawn = [], world.spawn
+
+    def refuse(request):
+        refused.append(request["run"])
+        (answer := world.loop.create_future()).set_result("cannot start a keeper: no inodes")
+        return answer
+
+    world.spawn = refuse
+    return refused, lambda: setattr(world, "spawn", spawn)
+
+
+def probed(**more):
+    live = Probe("exec", ("check",), Timing(interval=1, timeout=1, failures=1))
+    return ServiceSpec("api", "api", ("serve",), live=live, **more)
+
+
+@pytest.mark.parametrize("launcher", ["refuses", "is silent"])
+def test_an_exec_probe_that_cannot_be_launched_has_no_result(tmp_path, launcher):
+    with simulated(tmp_path, (probed(),)) as world:
+        world.wait(0.5)
+        _, mend = refuse_spawns(world)
+        if launcher == "is silent":
+            world.spawn = lambda request: world.loop.create_future()
+        world.wait(30)
+        health = world.operations.views.health()
+        assert health.ready
+        assert [line.startswith("nodectl cannot probe api") for line in health.warnings] == [True]
+        assert world.running() == ["api@1"]
+        assert [event.kind for event in world.events()].count("warning") == 1
+        if launcher == "refuses":
+            mend()
+            world.wait(5)  # The probe now runs, and hangs: that is the service's fault.
+            assert world.engine.node.services["api"].last_exit.kind is Kind.UNRESPONSIVE
+            assert not world.operations.views.health().warnings
+
+
+def test_a_launch_that_fails_for_our_trouble_is_retried_and_not_counted(tmp_path):
+    spec = ServiceSpec("api", "api", ("serve",), restart="never", essential=True)
+    with simulated(tmp_path, (spec,)) as world:
+        world.wait(1)
+        refused, mend = refuse_spawns(world)
+        world.run(world.operations.restart(["api"], StopRequest("test"), False, None))
+        world.wait(60)
+        assert 10 < len(refused) < 30
+        assert "no inodes" in world.operations.views.health().warnings[0]
+        mend()
+        world.wait(5)
+        service = world.engine.node.services["api"]
+        assert (service.phase, service.restarts, service.streak) == (Phase.RUNNING, 0, 0)
+        assert world.engine.state.tallies["api"].exits == {"stopped": 1}
+        assert not world.operations.views.health().warnings
+
+
+def test_a_drain_command_is_launched_as_soon_as_it_can_be(tmp_path):
+    spec = ServiceSpec("api", "api", ("serve",), stop=Stop(drain=("drain",)))
+    with simulated(tmp_path, (spec,)) as world:
+        world.wait(1)
+        _, mend = refuse_spawns(world)
+        world.run(world.operations.stop(["api"], StopRequest("test"), wait=False))
+        world.wait(5)
+        mend()
+        world.wait(1)
+        assert world.running() == ["api@1", "api@1+drain"]
+
+
+def test_an_end_that_no_keeper_confirms_is_not_blamed_on_0_processes():
+    end = Report(RunId("api", 1), Exit(Kind.ASKED, "stopped"), {}, survived=True)
+    result = reports.stop_result([report(Run(), end, [], True, [])], 1.0)
+    assert result.code == 4
+    assert result.message.startswith("not proved to have stopped: api")
+
+
+# Descriptors
+
+
+@contextlib.contextmanager
+def no_descriptors(pid):
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_network_probe_that_gets_no_socket_has_no_result(nodes):
+    other, node = nodes("other"), nodes()
+    other.start(one=SLEEP)
+    served = other.status()["endpoints"]
+    targets = {
+        "tcp": served["http"],
+        "http": f"http://{served['http']}/livez",
+        "grpc": served["grpc"],
+    }
+    node.start(**{k: {"command": SLEEP, "live": {k: v, **TOUCHY}} for k, v in targets.items()})
+    before = node.status()
+    with no_descriptors(before["pids"]["daemon"]):
+        wait_for(lambda: {e["service"] for e in node.events("warning")} >= {*targets})
+    wait_for(lambda: not node.status()["degraded"])
+    after = node.status()
+    assert after["pids"] == before["pids"]
+    assert [s["pid"] for s in after["services"]] == [s["pid"] for s in before["services"]]
+    (node.state / "nodectl.log").write_text("")  # gRPC may have logged a traceback of its own.
+
+
+def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
+    node.configure(one=SLEEP)
+    node("start", under=["prlimit", "--nofile=256"])
+    status = node.status()
+    http, rpc = (tuple(status["endpoints"][key].split(":")) for key in ("http", "grpc"))
+    half_post = b"POST /v1/stop HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
+    floods = [
+        (rpc, b""),
+        (rpc, b"PRI * HTTP/2.0\r\n"),
+        (http, b"GET /readyz HTTP/1.1\r\nHo"),
+        (str(node.state / "control.sock"), half_post),
+        (spare.address(Folder(str(node.state))), half_post),
+    ]
+    with contextlib.ExitStack() as idle:
+        for address, words in floods * 150:
+            family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
+            client = idle.enter_context(socket.socket(family))
+            client.connect(address if isinstance(address, str) else (address[0], int(address[1])))
+            with contextlib.suppress(ConnectionError):
+                client.sendall(words)
+        with grpc.insecure_channel(status["endpoints"]["grpc"]) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            answer = check(health_pb2.HealthCheckRequest(), timeout=10)
+        assert answer.status == answer.SERVING
+        assert poll(status["endpoints"]["http"])[0] == 200
+        assert node.status()["pids"] == status["pids"]
+        assert psutil.Process(status["pids"]["daemon"]).num_fds() < 200
+        assert node.client.stop()["code"] == 0
+
+
+# The state folder
+
+
+@pytest.fixture
+def fuse(node, folder):
+    """Puts the node's state on a FUSE server. Returns a block during which that is stopped."""
+    if not (is_real_root() and shutil.which("bindfs") and os.path.exists("/dev/fuse")):
+        pytest.skip("needs root, /dev/fuse and bindfs")
+    source, mount = folder / "source", node.state.parent
+    source.mkdir()
+    mount.mkdir()
+
+    @contextlib.contextmanager
+    def hung():
+        server.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            server.send_signal(signal.SIGCONT)
+
+    with running("bindfs", "-f", source, mount) as server:
+        wait_for(lambda: os.path.ismount(mount))
+        try:
+            yield hung
+            node("stop", "--force")
+        finally:
+            subprocess.run(["umount", "--lazy", mount], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["SIGTERM"])
+def test_on_a_hung_disk_the_node_says_so_and_still_stops(node, fuse, by):
+    node.start(one=SLEEP)
+    before = node.status()
+    pid, address = before["services"][0]["pid"], before["endpoints"]["http"]
+    with fuse():  # In here, `node(...)` would hang on reading the log.
+        wait_for(lambda: "does not answer" in str(poll(address)[1]["warnings"]))
+        assert is_alive(pid)
+        if by == "SIGTERM":
+            status = json.loads(node.spawn("status", "--json").communicate(timeout=20)[0])
+            assert (status["degraded"], status["pids"]) == (True, before["pids"])
+            os.kill(before["pids"]["launcher"], signal.SIGTERM)
+            wait_for(lambda: not is_alive(pid), 8)
+        else:
+            stopping = node.spawn("stop", stderr=subprocess.STDOUT)
+            said = stopping.communicate(timeout=30)[0]
+            assert (stopping.returncode, is_alive(pid)) == (0, False), said
+
+
+@pytest.mark.parametrize("removed", ["the node's", "all"])
+def test_a_node_whose_folder_was_removed_is_found_and_stopped_and_not_started_twice(node, removed):
+    node.start(one=SLEEP)
+    before = node.status()
+    shutil.rmtree(node.state if removed == "the node's" else node.state.parent)
+    assert [(n["name"], bool(n["status"])) for n in node.json("list")] == [("default", True)]
+    assert node.json("start")["pids"] == before["pids"]
+    assert "already running" in node("run", code=2).stderr
+    wait_for(lambda: "was removed" in node("status").stdout)
+    assert "no process is left" in node("stop").stdout
+    wait_for(lambda: not strangers())
+
+
+def test_without_its_spare_socket_such_a_node_is_found_by_its_launcher(node):
+    """As with a launcher of nodectl 0.1, which has none."""
+    with socket.socket(socket.AF_UNIX) as squatter:
+        squatter.bind(spare.address(Folder(str(node.state))))
+        node.start(one=SLEEP)
+    launcher = node.status()["pids"]["launcher"]
+    shutil.rmtree(node.state)
+    for command in ("start", "status"):
+        assert f"runs as pid {launcher}" in node(command, code=1).stderr
+    assert [listed["name"] for listed in node.json("list")] == ["default"]
+    assert "has stopped" in node("stop").stdout
+    wait_for(lambda: not strangers())
+
+
+@pytest.mark.parametrize("stranger", ["another user", "a container"])
+def test_the_spare_socket_takes_no_strangers_request(node, nobody, stranger):
+    node.start(one=SLEEP)
+    name = spare.address(Folder(str(node.state)))[1:]
+    ask = ["curl", "--silent", "--abstract-unix-socket", name, "http://node/v1/status"]
+    assert json.loads(subprocess.check_output(ask))["ready"]
+    under = {
+        "another user": ["setpriv", f"--reuid={nobody}"],
+        "a container": ["unshare", "--pid", "--fork"],
+    }
+    refused = subprocess.run([*under[stranger], *ask], capture_output=True, check=False)
+    assert (refused.stdout, refused.stderr) == (b"", b"")
+    assert refused.returncode in (7, 52, 55, 56)  # Which one depends on when it was cut off.
