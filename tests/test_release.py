@@ -19,6 +19,7 @@ import installs
 import rays
 from harness import NODECTL, SLEEP, is_alive, kill, python, shell, strangers, wait_for
 from nodectl import __version__
+from nodectl.client import NodectlError
 
 pytestmark = pytest.mark.slow
 
@@ -232,6 +233,8 @@ def test_an_upgrade_keeps_everything_and_so_does_the_next_daemon(release, contai
     node = contained
     start_with_a_past(release, node)
     before = Snapshot(node)
+    with pytest.raises(NodectlError, match="nodectl upgrade"):
+        node.client.signal("HUP", "counter")
     upgrade(node)
     before.assert_kept_by(node)
     kill(node.status()["pids"]["daemon"])  # The next one reads the state that today's code wrote.

@@ -14,7 +14,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from nodectl.api.http import LARGEST_REQUEST, reply
-from nodectl.core import text
+from nodectl.core import text, units
 from nodectl.core.order import StopRequest
 from nodectl.core.reports import Result
 from nodectl.core.service import Service
@@ -66,6 +66,12 @@ class _Restart(_Stop):
     rolling: bool = False
 
 
+class _Signal(_Body):
+    signal: Words | int = ""
+    services: list[str] = []
+    all: bool = False
+
+
 class _Upgrade(_Body):
     python: str = ""
 
@@ -110,7 +116,7 @@ class Control:
 
     def routes(self) -> list[Route]:
         queries = (self.status, self.processes, self.nodes)
-        actions = (self.start, self.stop, self.restart, self.reload, self.upgrade)
+        actions = (self.start, self.stop, self.restart, self.reload, self.signal, self.upgrade)
         return [Route(f"/v1/{get.__name__}", get) for get in queries] + [
             Route(f"/v1/{post.__name__}", post, methods=["POST"]) for post in actions
         ]
@@ -150,6 +156,16 @@ class Control:
     async def reload(self, request: Request) -> Response:
         body = await _read(request, _Reload)
         return self._stream(self._operations.reload(body.by, body.dry_run, body.patience), [])
+
+    async def signal(self, request: Request) -> Response:
+        body = await _read(request, _Signal)
+        try:
+            number = units.signal_number(body.signal)
+        except ValueError as error:
+            raise HTTPException(400, text.printable(str(error))) from None
+        if not (names := self._resolve(body.services)):
+            raise HTTPException(400, "name the services that are to get the signal")
+        return self._stream(self._operations.signal(names, number, body.all, body.by), names)
 
     async def upgrade(self, request: Request) -> Response:
         body = await _read(request, _Upgrade)

@@ -98,6 +98,10 @@ class Client:
         options = _connection.StopOptions(grace_period, force, drain, reason)
         return self._daemon.restart(services, options, rolling=rolling, timeout=timeout, wait=wait)
 
+    def signal(self, signal: str | int, *services: str, all: bool = False) -> Result:
+        """Send a signal, such as "HUP", to each service's leader, or to `all` of its processes."""
+        return self._daemon.signal(signal, services, all)
+
     def reload(self, *, dry_run: bool = False, timeout: float = 120, wait: bool = True) -> Result:
         """Read the node's config again, and apply the difference."""
         return self._daemon.reload(dry_run=dry_run, timeout=timeout, wait=wait)

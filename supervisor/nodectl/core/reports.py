@@ -84,6 +84,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     failures: list[Report] | None = None
     changes: Changes | None = None
     faults: list[str] | None = None
+    signalled: dict[str, list[int]] | None = None
+    """The PIDs that got the signal, by service."""
     seconds: float | None = None
     version: str | None = None
     ended: bool = False
@@ -114,3 +116,16 @@ def stop_result(found: list[Report], seconds: float) -> Result:
     else:
         code, message = 0, "stopped: no process is left"
     return Result(code, message, services=found, seconds=round(seconds, 3))
+
+
+def signal_result(signal: str, names: Sequence[str], sent: dict[str, list[int]]) -> Result:
+    """Return the result of sending `signal` to `names`, of which those in `sent` got it."""
+    reached = [
+        f"{name} ({f'{len(pids)} processes' if pids[1:] else f'pid {pids[0]}'})"
+        for name, pids in sent.items()
+    ]
+    lines = [f"sent {signal} to {text.listing(reached)}"] if sent else []
+    if missed := [name for name in names if name not in sent]:
+        why = "no process is there to take it (see `nodectl status`)"
+        lines.append(f"{signal} was not sent to {text.listing(missed)}: {why}")
+    return Result(1 if missed else 0, "\n".join(lines), signalled=sent)

@@ -16,9 +16,10 @@ from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.reports import Changes, Result
 from nodectl.core.service import Service
 from nodectl.core.starts import Awaited
-from nodectl.engine import parts
+from nodectl.engine import parts, processes
 from nodectl.engine.recorder import request_event
 from nodectl.engine.views import Views
+from nodectl.host import procfs
 from nodectl.store import history
 from nodectl.store.history import Event
 
@@ -265,6 +266,23 @@ class Operations:
             if tried.failures:
                 engine.recorder.warn(f"degraded: {tried.message} (see `nodectl why`)")
         return result
+
+    # Signalling
+
+    async def signal(self, names: list[str], number: int, whole_tree: bool, by: str) -> Result:
+        engine, word = self.engine, text.signal_name(number)
+        children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
+        sent: dict[str, list[int]] = {}
+        for name in filter(engine.runners.__contains__, names):
+            context = engine.runners[name].context
+            # The leader too is looked up in the tree: its PID could be a stranger's by now.
+            tree = processes.members(context.keeper, children)
+            chosen = [p for p in tree if whole_tree or p.pid == context.service.pid]
+            if pids := [p.pid for p in chosen if procfs.send_signal(p.identity, number)]:
+                sent[name] = pids
+                message = f"{by} sent {word} to {text.listing([*map(str, pids)])}"
+                engine.recorder.add(Event("request", name, message, details=history.Request(by)))
+        return reports.signal_result(word, names, sent)
 
     # Upgrading
 

@@ -188,6 +188,7 @@ class Result(TypedDict):
     failures: NotRequired[list[Report]]
     changes: NotRequired[Changes]
     faults: NotRequired[list[str]]
+    signalled: NotRequired[dict[str, list[int]]]
     seconds: NotRequired[float]
     warnings: NotRequired[list[str]]
     version: NotRequired[str]

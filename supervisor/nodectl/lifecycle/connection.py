@@ -124,6 +124,9 @@ class Connection:
     def reload(self, *, dry_run: bool, timeout: float, wait: bool) -> Result:
         return self._post_once("reload", dry_run=dry_run, timeout=timeout, wait=wait)
 
+    def signal(self, which: str | int, services: Sequence[str], whole_tree: bool) -> Result:
+        return self._post_once("signal", signal=which, services=services, all=whole_tree)
+
     def upgrade(self, python: str) -> Result:
         """Ask for an upgrade. The old daemon answers, before the new one has started."""
         return self._post_once("upgrade", python=python)
@@ -173,6 +176,9 @@ class Connection:
         with self._connect(silence) as connection:
             owners.require_owner_listens(self.folder, connection)
             for status, answer in exchange(connection, f"/v1/{path}", body):
+                if status == 404 and answer["error"] == "Not Found":  # The route is unknown.
+                    message = f"{self.folder.name} runs an older nodectl, which lacks `{path}`"
+                    raise NodectlError(f"{message} (`nodectl upgrade` first)")
                 if status != 200:
                     raise NodectlError(answer["error"], 2 if status < 500 else 1)
                 yield answer
