@@ -135,6 +135,9 @@ class FakeCluster:
             raise CallError("connection refused")
         return self.entry if self.entry.id == node_id else None
 
+    async def dashboard(self, timeout):
+        return None
+
     async def has_nodes(self, timeout):
         self._called("has_nodes")
         return True

@@ -10,9 +10,10 @@ from harness import ROOT, SLEEP
 from nodectl import client
 from nodectl.cli.app import nodectl
 from nodectl.core.exits import Kind
+from nodectl.core.ray.deaths import Ledger
 from nodectl.core.ray_state import StoreUsage
 from nodectl.core.service import Phase
-from nodectl.ray import observer
+from nodectl.ray import deaths, observer
 
 DOCS = ROOT / "docs"
 
@@ -70,7 +71,9 @@ def test_the_reference_has_every_metric(node):
     node.start(one=SLEEP)
     names = {family.name for family in text_string_to_metric_families(node.http("/metrics")[1])}
     ray = observer.RunningRayStatus(store=StoreUsage(0, 1))
-    names |= {f"nodectl_{metric.name}" for metric in observer.metrics(ray)}
+    names |= {
+        f"nodectl_{metric.name}" for metric in [*observer.metrics(ray), deaths.metric(Ledger())]
+    }
     documented = first_column(sections("api.md")["Metrics"])
     assert {f"nodectl_{name.removesuffix('_total')}" for name in documented} == names
 

@@ -38,6 +38,7 @@ from nodectl.host.signals import TAKEN
 from nodectl.observers.alerts import Alerts
 from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
+from nodectl.observers.orphans import Orphans
 from nodectl.observers.outlet import Console, Outlet
 from nodectl.observers.public_status import PublicStatus
 from nodectl.observers.systemd import SystemdStatus
@@ -54,6 +55,7 @@ _GRPC_MODULES = ("nodectl.api.grpc_service", "nodectl.engine.network_probes")
 _OPTIONAL_MODULES = (
     "nodectl.ray.driver",
     "nodectl.ray.nodes",
+    "nodectl.ray.workers",
     "nodectl.observers.preemption",
     "structlog",
 )
@@ -81,6 +83,8 @@ class Daemon:
         observers = self._engine.observers
         observers.add(self._ray)
         observers.add(Alerts(self._engine))
+        observers.add(self._ray.deaths)
+        observers.add(Orphans(self._engine))
         if self._handover["foreground"]:
             observers.add(event_log(self._console, self._engine.state.launch.invocation.log_format))
             observers.add(mirror := Mirror(self._engine))

@@ -18,6 +18,7 @@ from nodectl.core import text, units
 from nodectl.core.order import StopRequest
 from nodectl.core.reports import Result
 from nodectl.core.service import Service
+from nodectl.engine import orphans
 from nodectl.engine.operations import Operations, UnknownServiceError
 from nodectl.host import protocol
 from nodectl.store import history
@@ -72,6 +73,12 @@ class _Signal(_Body):
     all: bool = False
 
 
+class _Sweep(_Body):
+    services: list[str] = []
+    dry_run: bool = False
+    grace_period: Seconds | None = None
+
+
 class _Upgrade(_Body):
     python: str = ""
 
@@ -116,7 +123,10 @@ class Control:
 
     def routes(self) -> list[Route]:
         queries = (self.status, self.processes, self.nodes)
-        actions = (self.start, self.stop, self.restart, self.reload, self.signal, self.upgrade)
+        actions = (
+            *(self.start, self.stop, self.restart, self.reload),
+            *(self.signal, self.sweep, self.upgrade),
+        )
         return [Route(f"/v1/{get.__name__}", get) for get in queries] + [
             Route(f"/v1/{post.__name__}", post, methods=["POST"]) for post in actions
         ]
@@ -166,6 +176,11 @@ class Control:
         if not (names := self._resolve(body.services)):
             raise HTTPException(400, "name the services that are to get the signal")
         return self._stream(self._operations.signal(names, number, body.all, body.by), names)
+
+    async def sweep(self, request: Request) -> Response:
+        body = await _read(request, _Sweep)
+        names, asked = self._resolve(body.services), StopRequest(body.by, grace=body.grace_period)
+        return self._stream(orphans.sweep(self._engine, names, asked, body.dry_run), names)
 
     async def upgrade(self, request: Request) -> Response:
         body = await _read(request, _Upgrade)

@@ -14,7 +14,7 @@ from nodectl.host import journald
 from nodectl.lifecycle.errors import NodectlError
 
 _NAMES = (
-    *("start", "run", "stop", "restart", "reload", "signal", "upgrade"),
+    *("start", "run", "stop", "restart", "reload", "signal", "sweep", "upgrade"),
     *("status", "list", "ps", "nodes", "top", "logs", "events", "why"),
     *("check", "doctor", "prune", "systemd", "shim"),
 )

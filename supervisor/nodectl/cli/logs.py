@@ -1,4 +1,4 @@
-"""`logs`: what services wrote, read from the state folder."""
+"""`logs`: what services wrote, read from the state folder. `ray_logs.py` has Ray's own."""
 
 import heapq
 import sys
@@ -16,11 +16,16 @@ from nodectl.store import logs as stored_logs
 from nodectl.store.logs import Lines, Log
 
 _POLL = 0.1
+_RAY_ADVICE = (
+    "stop this node with `nodectl stop`, not `ray stop`, which drains nothing and kills by name."
+    " Ray's own logs are in `nodectl logs ray.raylet` and `ray.gcs`"
+)
 
 
 @click.command()
 @services_argument
 @history_options
+@click.option("--pid", type=click.IntRange(1), metavar="PID", help="The log of this process.")
 @click.option("-t", "--timestamps", is_flag=True, help="Put the time before each line.")
 @node_options
 def logs(
@@ -28,6 +33,7 @@ def logs(
     follow: bool,
     lines: int | None,
     since: float | None,
+    pid: int | None,
     timestamps: bool,
 ) -> None:
     """Show what services wrote. For one service, these are its bytes as they came.
@@ -36,8 +42,16 @@ def logs(
     Example:
       nodectl logs api -f -n 20
       nodectl logs --since 10m -t
+      nodectl logs ray.raylet -n 50
     """
     folder = past.existing(options.target().folder)
+    if pid or any(word.startswith("ray.") for word in services):
+        from nodectl.cli import ray_logs
+
+        timed = since is not None or timestamps
+        if not (service := ray_logs.show(folder, services, pid, follow, lines, timed)):
+            return
+        services = (service,)
     known = past.known_services(folder)
     if not set(services) <= names.with_groups(known):
         # A service that never wrote anything has no log, but the history knows it.
@@ -47,7 +61,7 @@ def logs(
     streams = {name: _Stream(Log(folder.logs, name), labelled, timestamps) for name in chosen}
     for stream in streams.values():
         stream.seek(lines, since)
-    wrote_at = time.monotonic()
+    wrote_at, advice = time.monotonic(), _RAY_ADVICE if "ray" in chosen else None
     while True:
         pieces = [stream.pieces() for stream in streams.values()]
         for _, data in heapq.merge(*pieces, key=lambda piece: piece[0]):
@@ -55,9 +69,12 @@ def logs(
             wrote_at = time.monotonic()
         if not follow or time.monotonic() > wrote_at + Lines.PATIENCE:
             sys.stdout.buffer.write(b"".join(stream.rest() for stream in streams.values()))
+        sys.stdout.buffer.flush()
+        if advice and streams["ray"].tells_of_ray_stop:
+            render.complain(advice)
+            advice = None
         if not follow:
             return
-        sys.stdout.buffer.flush()
         time.sleep(_POLL)
         for name in set(stored_logs.names(folder.logs)) - set(streams):
             if not services or name.partition(".")[0] in services:
@@ -74,6 +91,7 @@ class _Stream:
         self._lines = Lines()
         self._offset = 0
         self._begun = False
+        self.tells_of_ray_stop = False
 
     def seek(self, lines: int | None, since: float | None) -> None:
         self._offset = max(
@@ -90,6 +108,7 @@ class _Stream:
                     f"{lost} of {self._log.name} were rotated away before they were read"
                 )
             self._offset, self._begun = offset + len(data), True
+            self.tells_of_ray_stop |= b"ray stop" in data
             stamp = f"{render.clock(written)} " if self._timestamps else ""
             prefix = (stamp + self._label).encode()
             yield written, self._lines.feed(data, prefix) if prefix else data

@@ -15,7 +15,7 @@ from nodectl.lifecycle.connection import Connection
 @json_option
 @node_options
 def ps(services: tuple[str, ...], own: bool, as_json: bool) -> None:
-    """Show every process as a tree, with its role and usage.
+    """Show every process as a tree, with its role, usage and owner.
 
     \b
     Example:

@@ -106,6 +106,10 @@ def status(status: Status) -> list[str]:
     footer = [["health:", describe.endpoints(status)]]
     if (ray := status["ray"]) and ray.get("checks"):
         footer.insert(0, ["ray:", ray_line(ray)])
+    if ray and (dashboard := ray.get("dashboard")):
+        footer.append(["dashboard:", dashboard if "://" in dashboard else f"http://{dashboard}"])
+    if ray and (session := ray.get("session_dir")):
+        footer.append(["session:", text.printable(session)])
     if status["stopping"]:
         footer.append(["stop:", status["reasons"][0]])
     footer += [["degraded:", warning] for warning in status["warnings"]]
@@ -137,7 +141,7 @@ def tree(processes: Sequence[Process]) -> list[str]:
 
 
 def ps(processes: Sequence[Process]) -> list[str]:
-    rows = [["SERVICE", "PID", "PGID", "ROLE", "THR", "CPU", "MEMORY", "COMMAND"]]
+    rows = [["SERVICE", "PID", "PGID", "ROLE", "THR", "CPU", "MEMORY", "AGE", "OWNER", "COMMAND"]]
     for process, branch in zip(processes, tree(processes), strict=True):
         rows.append(
             [
@@ -148,10 +152,19 @@ def ps(processes: Sequence[Process]) -> list[str]:
                 str(process["threads"]),
                 f"{process['cpu_percent']:.0f}%",
                 text.size(process["memory_bytes"]),
+                text.duration(round(process["seconds"])) if "seconds" in process else "",
+                owner(process),
                 branch + describe.command(process["command"]),
             ]
         )
-    return table(rows, right=[1, 2, 4, 5, 6])
+    if not any(map(owner, processes)):
+        rows[0][rows[0].index("OWNER")] = ""
+    return table(rows, right=[1, 2, 4, 5, 6, 7])
+
+
+def owner(process: Process) -> str:
+    words = describe.owner(process.get("owner"))
+    return f"{words} (ended)" if words and process.get("abandoned") else words
 
 
 def stuck(one: StuckProcess) -> str:

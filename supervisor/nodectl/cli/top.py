@@ -124,6 +124,7 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
         )
         for process, branch in zip(shown, render.tree(tree), strict=False):
             command = branch + describe.command(process["command"])
+            command += f"  [{owner}]" if (owner := render.owner(process)) else ""
             rows.append(
                 [f"  {process['role']}", "", str(process["pid"]), *_usage([process]), command]
             )

@@ -3,6 +3,7 @@
 import time
 
 import click
+import msgspec
 
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options, services_argument
@@ -53,6 +54,10 @@ def _as_json(answer: Explanation) -> dict[str, object]:
         shown |= {**answer.last, "before": answer.before}
     if answer.components:
         shown["components"] = answer.components
+    if answer.death:
+        shown |= {"worker": msgspec.to_builtins(answer.death), "worker_deaths": answer.deaths}
+    if answer.ended_jobs:
+        shown["ended_jobs"] = answer.ended_jobs
     if answer.now:
         shown["state"] = answer.now["state"]
         if not answer.now["ready"]:
@@ -63,6 +68,8 @@ def _as_json(answer: Explanation) -> dict[str, object]:
 def _in_words(answer: Explanation) -> list[str]:
     name, last = answer.service, answer.last
     lines = _ending_in_words(f"{name}: ", last) if last else []
+    if answer.ended_jobs:
+        lines.append(f"  {answer.ended_jobs}")
     if answer.before:
         lines += _ending_in_words("before that: ", answer.before)
     for end in answer.components:
@@ -73,7 +80,12 @@ def _in_words(answer: Explanation) -> list[str]:
         lines.append(f"  now: {_trouble(answer) or 'running, and ready'}")
     elif answer.trouble:
         lines.append(f"  since then: {answer.trouble}")
-    return [text.printable(line) for line in [*lines, *render.quoted(answer.recent_output)]]
+    lines += render.quoted(answer.recent_output)
+    if death := answer.death:
+        others = f"; the latest of {answer.deaths}" if answer.deaths > 1 else ""
+        lines.append(f"{name}: {msgspec.structs.replace(death, skipped=0).message}")
+        lines += [_when(death.died_at) + others, *render.quoted(death.output)]
+    return [text.printable(line) for line in lines]
 
 
 def _ending_in_words(subject: str, end: PastEnding) -> list[str]:

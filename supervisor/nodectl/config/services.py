@@ -16,6 +16,7 @@ from nodectl.core.spec import (
     Account,
     Backoff,
     LogCap,
+    Orphans,
     RestartPolicy,
     ServiceSpec,
     ServiceType,
@@ -43,6 +44,8 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
         live=probes.read_probe(source, "live", scope, hook),
         stop=_stop(source.table("stop"), scope, hook),
     )
+    if spec.type == "forking" and spec.orphans == "stop":
+        source.fault("orphans", "a forking service has none: all of its processes are its own")
     if spec.type == "oneshot":
         if spec.ready or spec.live:
             source.fault("type", "a oneshot is ready once it has exited 0, so it takes no probe")
@@ -79,7 +82,10 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
         required=source.get("required", scope.expanded(table.boolean), True),
         restart=source.get("restart", policy, "never" if essential else "on-failure"),
         backoff=_backoff(source.table("backoff"), scope),
+        orphans=source.get("orphans", scope.expanded(table.choice(get_args(Orphans))), "warn"),
     )
+    grace = source.get("orphan_grace", scope.expanded(units.duration), spec.orphan_grace)
+    spec = replace(spec, orphan_grace=grace)
     if essential and not spec.required:
         source.fault("required", "an essential service cannot be optional")
     return spec

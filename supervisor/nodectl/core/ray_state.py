@@ -135,6 +135,10 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     """The socket files that are ours, each with the time at which it was made."""
     raylet: RayletFlags | None = None
     joined: Joined | None = None
+    dashboard: str | None = None
+    """Its address, as the head has published it."""
+    workers: dict[str, int] = {}
+    """The start time of each worker whose end is not yet judged, by the stem of its logs."""
 
     checks: dict[str, Check] = {}
     listing: Listing = Listing()
@@ -151,3 +155,4 @@ class RayState(Struct, frozen=True, omit_defaults=True):
     drain_unanswered: bool = False
     """The raylet is frozen or has lost its GCS, so it will not exit when told to."""
     counted_workers: bool = False
+    told_jobs: bool = False

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.orphans import Owner
 
 UNCONFIRMED = "no process was found, but the keeper is stuck and has not confirmed the end"
 
@@ -26,6 +27,19 @@ class ExitReport(Struct, frozen=True):
 class NamedProcess(Struct, frozen=True):
     pid: int
     command: str
+
+
+class Orphan(Struct, frozen=True):
+    pid: int
+    command: str
+    service: str
+    owner: Owner | None
+    outcome: str = "found"
+    """Or what a sweep did: "terminated", "killed", "survived" or "spared"."""
+
+    @property
+    def named(self) -> NamedProcess:
+        return NamedProcess(self.pid, self.command)
 
 
 class ThreadEvidence(Struct, frozen=True):
@@ -88,6 +102,7 @@ class Result(Struct, frozen=True, omit_defaults=True):
     """The PIDs that got the signal, by service."""
     seconds: float | None = None
     version: str | None = None
+    orphans: list[Orphan] | None = None
     ended: bool = False
     """Whether the node has ended, so that the client waits for the launcher's exit."""
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.orphans import Traced
 from nodectl.core.ray_state import RayState
 from nodectl.core.reports import UNCONFIRMED, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.host.protocol import Entry, Signalled
@@ -65,6 +66,9 @@ class Run(Struct, frozen=True, omit_defaults=True):
     """The last readiness failure of a run that never became ready."""
     quote: tuple[str, ...] = ()
     """Lines that explain the run's end better than the end of its log does."""
+
+    traced: tuple[Traced, ...] = ()
+    """The processes that have an owner, or have outlived it."""
 
     ray: RayState | None = None
 

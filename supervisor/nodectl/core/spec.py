@@ -8,6 +8,7 @@ ProbeKind = Literal["http", "tcp", "grpc", "exec", "notify"]
 ServiceType = Literal["simple", "oneshot", "forking"]
 RestartPolicy = Literal["always", "on-failure", "never"]
 Interrupt = Literal["auto", "preempt", "workers-first"]
+Orphans = Literal["warn", "keep", "stop"]
 Containment = Literal["auto", "cgroup", "keeper"]
 Provider = Literal["aws", "gcp", "azure"]
 
@@ -96,6 +97,8 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     restart: RestartPolicy = "on-failure"
     backoff: Backoff = Backoff()
     stop: Stop = Stop()
+    orphans: Orphans = "warn"
+    orphan_grace: float = 10.0
 
     @property
     def drains(self) -> bool:
@@ -106,7 +109,19 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
         return [key for key, value in structs.asdict(self).items() if value != theirs[key]]
 
 
-POLICY = frozenset({"after", "essential", "required", "restart", "restart_with", "backoff", "stop"})
+POLICY = frozenset(
+    {
+        "after",
+        "essential",
+        "required",
+        "restart",
+        "restart_with",
+        "backoff",
+        "stop",
+        "orphans",
+        "orphan_grace",
+    }
+)
 """The fields that a reload can change without a restart."""
 
 

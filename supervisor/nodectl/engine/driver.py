@@ -13,6 +13,7 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopPlan, StopRequest
+from nodectl.core.orphans import Identity, Lineage, Owner
 from nodectl.core.reports import ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
 from nodectl.core.service import Service
@@ -171,6 +172,11 @@ class Driver(Protocol):
 
     def roles(self, members: Sequence[Member]) -> dict[int, str]:
         """Return the role of each PID, for `ps`."""
+
+    async def trace(
+        self, members: Sequence[Member], known: Mapping[Identity, Owner]
+    ) -> dict[int, Lineage]:
+        """Return each PID's owner, and whether it has outlived that. `known` is what is stored."""
 
     def exports(self) -> dict[str, str]:
         """Return variables for the services that come after this one."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,6 +10,8 @@ from nodectl.core import events as e
 from nodectl.core import exits, probes, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan, StopRequest
+from nodectl.core.orphans import Identity, Lineage, Owner
+from nodectl.core.ray import roles as ray_roles
 from nodectl.core.run import DRAIN, Member
 from nodectl.core.spec import Probe
 from nodectl.engine import shortage
@@ -161,6 +163,24 @@ class PlainDriver:
         found = {p.pid: "child" if p.ppid in pids else "orphan" for p in members}
         leader = self._context.service.pid
         return found | ({leader: "leader"} if leader else {})
+
+    async def trace(
+        self, members: Sequence[Member], known: Mapping[Identity, Owner]
+    ) -> dict[int, Lineage]:
+        service, role = self._context.service, self.roles(members)
+        has_orphans = service.spec.type != "forking" and service.pid is not None
+        found: dict[int, Lineage] = {}
+        for process in members:
+            if role[process.pid] != "orphan":
+                parent = found.get(process.ppid)
+                found[process.pid] = Lineage(
+                    role[process.pid], None, bool(parent and parent.abandoned)
+                )
+            elif has_orphans and not ray_roles.is_daemon(process.argv):  # As after `ray start &&`.
+                found[process.pid] = Lineage("orphan", None, process.readable, not process.readable)
+            else:
+                found[process.pid] = Lineage("child")
+        return found
 
     def exports(self) -> dict[str, str]:
         return {}

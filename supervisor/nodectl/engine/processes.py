@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import time
 
 from msgspec import Struct
 
 from nodectl.core import text
+from nodectl.core.orphans import Owner
 from nodectl.core.reports import ProcessEvidence, ThreadEvidence
 from nodectl.core.run import Member
 from nodectl.engine import usage
@@ -17,6 +19,7 @@ from nodectl.host.trees import Remains
 Children = dict[int, list[Process]]
 
 _MOST_THREADS = 64
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Row(Struct):
@@ -33,6 +36,10 @@ class Row(Struct):
     memory_bytes: int
     command: str
     cpu_percent: float = 0.0
+    seconds: float = 0.0
+    """Its age."""
+    owner: Owner | None = None
+    abandoned: bool = False
 
 
 def members(keeper: KeeperHandle, children: Children | None = None) -> list[Process]:
@@ -64,6 +71,9 @@ def row(process: Process, service: str | None, role: str) -> Row:
         cpu_seconds=round(usage.cpu_seconds(process.pid), 2),
         memory_bytes=usage.memory_bytes(process.pid),
         command=text.command_line(procfs.argv(process)),
+        seconds=round(
+            max(time.clock_gettime(time.CLOCK_BOOTTIME) - process.started / _TICKS, 0), 2
+        ),
     )
 
 

@@ -1,6 +1,8 @@
 """The node as others see it: health, status, processes and usage."""
 
 import asyncio
+import contextlib
+import logging
 import os
 import time
 
@@ -8,16 +10,19 @@ from msgspec import Struct
 
 from nodectl.core import health, probes
 from nodectl.core.health import Health
+from nodectl.core.orphans import Lineage
 from nodectl.core.reports import ExitReport
-from nodectl.core.run import Run, Tally
+from nodectl.core.run import Member, Run, Tally
 from nodectl.core.service import Phase, Service
-from nodectl.engine import processes, usage
+from nodectl.engine import orphans, processes, usage
 from nodectl.engine.engine import Engine
 from nodectl.engine.processes import Row
+from nodectl.engine.runner import Runner
 from nodectl.engine.usage import Usage
 from nodectl.host import procfs
 
 _CPU_SAMPLE = 0.25
+_TRACE_WITHIN = 2.0
 
 
 class Endpoints(Struct):
@@ -134,16 +139,33 @@ class Views:
     async def processes(self, own: bool) -> list[Row]:
         """Return every process, parents first. With `own`, those of nodectl are included."""
         began = time.monotonic()
-        earlier = {row.pid: row.cpu_seconds for row in await self._rows(own)}
+        earlier = {row.pid: row.cpu_seconds for row in await self._rows(own, [])}
         await asyncio.sleep(_CPU_SAMPLE)
         span = time.monotonic() - began
-        rows = await self._rows(own)
+        trees: list[tuple[Runner, list[Member]]] = []
+        rows = await self._rows(own, trees)
+        lineages = await self._trace(trees)
         for row in rows:
+            if found := lineages.get(row.pid):
+                row.role, row.owner, row.abandoned = found.role, found.owner, found.abandoned
             used = row.cpu_seconds - earlier.get(row.pid, 0.0)
             row.cpu_percent = round(max(100 * used / span, 0), 1)
         return rows
 
-    async def _rows(self, own: bool) -> list[Row]:
+    async def _trace(self, trees: list[tuple[Runner, list[Member]]]) -> dict[int, Lineage]:
+        """Return what can be learnt of the owners in time. The table is of use without them."""
+        found: dict[int, Lineage] = {}
+        for runner, members in trees:
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_TRACE_WITHIN):
+                        found |= await orphans.examine(runner, members)
+            except Exception:
+                logging.exception("the owners of processes could not be traced")
+        return found
+
+    async def _rows(self, own: bool, trees: list[tuple[Runner, list[Member]]]) -> list[Row]:
+        """Return the table, and add the processes of each run to `trees`."""
         engine = self.engine
         children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
         listed: list[tuple[procfs.Process | None, str | None, str]] = []
@@ -157,7 +179,9 @@ class Views:
                 if own and keeper.identity:
                     listed.append((procfs.find(keeper.identity), name, "keeper"))
                 tree = processes.members(keeper, children)
-                roles = {} if purpose else runner.driver.roles([*map(processes.member, tree)])
+                if not purpose:
+                    trees.append((runner, [*map(processes.member, tree)]))
+                roles = {} if purpose else runner.driver.roles(trees[-1][1])
                 other = "probe" if purpose in (probes.READY, probes.LIVE) else "hook"
                 listed += [(process, name, roles.get(process.pid, other)) for process in tree]
         return await asyncio.to_thread(

@@ -52,6 +52,7 @@ class RayStatus(TypedDict):
     joined: bool
     head: NotRequired[bool]
     session_dir: NotRequired[str | None]
+    dashboard: NotRequired[str | None]
     checks: NotRequired[dict[str, RayCheck]]
     store: NotRequired[ObjectStore | None]
 
@@ -81,6 +82,16 @@ class Status(TypedDict):
 # GET /v1/processes
 
 
+class Owner(TypedDict):
+    """The part of a Ray application that a process came from. What is not known is None."""
+
+    job: str | None
+    job_id: str | None
+    actor: str | None
+    task: str | None
+    worker: int | None
+
+
 class Process(TypedDict):
     """One process, with its role and usage. `service` is None for launcher and daemon."""
 
@@ -95,6 +106,9 @@ class Process(TypedDict):
     cpu_percent: float
     memory_bytes: int
     command: str
+    seconds: NotRequired[float]
+    owner: NotRequired[Owner | None]
+    abandoned: NotRequired[bool]
 
 
 # GET /v1/nodes
@@ -129,6 +143,12 @@ class Cluster(TypedDict):
 class NamedProcess(TypedDict):
     pid: int
     command: str
+
+
+class Orphan(NamedProcess):
+    service: str
+    owner: Owner | None
+    outcome: str
 
 
 class Thread(TypedDict):
@@ -192,6 +212,7 @@ class Result(TypedDict):
     seconds: NotRequired[float]
     warnings: NotRequired[list[str]]
     version: NotRequired[str]
+    orphans: NotRequired[list[Orphan]]
 
 
 # The lines before it

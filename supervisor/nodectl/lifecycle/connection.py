@@ -127,6 +127,11 @@ class Connection:
     def signal(self, which: str | int, services: Sequence[str], whole_tree: bool) -> Result:
         return self._post_once("signal", signal=which, services=services, all=whole_tree)
 
+    def sweep(self, services: Sequence[str], dry_run: bool, grace_period: float | None) -> Result:
+        return self._post_once(
+            "sweep", services=services, dry_run=dry_run, grace_period=grace_period
+        )
+
     def upgrade(self, python: str) -> Result:
         """Ask for an upgrade. The old daemon answers, before the new one has started."""
         return self._post_once("upgrade", python=python)

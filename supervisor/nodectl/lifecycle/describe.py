@@ -3,7 +3,7 @@
 import os
 
 from nodectl.core import text
-from nodectl.lifecycle.answers import NamedProcess, Status
+from nodectl.lifecycle.answers import NamedProcess, Owner, Status
 
 
 def state(status: Status) -> str:
@@ -29,6 +29,14 @@ def command(line: str) -> str:
         for index, word in enumerate(words[:3])
     ]
     return " ".join(words)
+
+
+def owner(one: Owner | None) -> str:
+    """The actor or task that a process came from and its job, as far as they are known."""
+    if not one:
+        return ""
+    work = f"actor {one['actor']}" if one["actor"] else one["task"] and f"task {one['task']}"
+    return " of ".join(filter(None, [work, one["job"] and f"job {one['job']}"]))
 
 
 def process(one: NamedProcess) -> str:

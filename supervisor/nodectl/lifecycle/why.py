@@ -7,12 +7,14 @@ from typing import TypedDict, cast
 
 from nodectl.core import text
 from nodectl.core.exits import Kind
+from nodectl.core.ray.deaths import Death
+from nodectl.engine.recorder import NODE_STARTED
 from nodectl.host.folder import Folder
 from nodectl.lifecycle import Notify, names, past
 from nodectl.lifecycle.answers import Ending, Exit, Service, StuckProcess
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
-from nodectl.store import history
+from nodectl.store import history, state
 from nodectl.store.history import Event
 from nodectl.store.logs import Log
 
@@ -55,11 +57,18 @@ class Explanation:
 
     components: list[ComponentEnding] = dataclasses.field(default_factory=list)
     """The latest end of each component that did not end its run, oldest first."""
+    death: Death | None = None
+    """The latest unexpected end of a worker."""
+    deaths: int = 0
+    """How many there were since the node last started."""
+    ended_jobs: str | None = None
+    """What the history says of the jobs that the `last` ending cut short."""
 
     @property
     def failed_at(self) -> float:
         """The time of the failure that this tells of, or 0."""
         times = [end["time"] for end in (self.last, self.before) if end and _failed(end)]
+        times += [self.death.died_at] if self.death else []
         return max([*times, *(end["time"] for end in self.components)], default=0)
 
 
@@ -72,6 +81,8 @@ def explain(folder: Folder, services: Sequence[str], notify: Notify) -> list[Exp
     for event in events:
         about.get(event.service or "", []).append(event)
     found = {name: _from_history(name, its_events) for name, its_events in about.items()}
+    if "ray" in found:
+        _add_work(found["ray"], events, state.read(folder))
     with contextlib.suppress(NodectlError):
         for service in Connection(folder).status(_STATUS_TIMEOUT)["services"]:
             one = found.get(service["name"])
@@ -108,6 +119,22 @@ def _from_history(name: str, events: list[Event]) -> Explanation:
     return Explanation(
         name, last, failures[-1] if failures else None, trouble, components=components
     )
+
+
+def _add_work(ray: Explanation, events: list[Event], stored: state.State | None) -> None:
+    """Add what became of workers and jobs. In a storm, the latest death is not yet an event."""
+    jobs = None
+    for event in events:
+        if isinstance(event.details, Death):
+            ray.death, ray.deaths = event.details, ray.deaths + 1 + event.details.skipped
+        elif event.message.endswith(NODE_STARTED):
+            ray.deaths = 0
+        elif event.kind == "job":
+            jobs = event.message
+        elif event.kind == "exit" and event.service == "ray":
+            ray.ended_jobs, jobs = jobs, None
+    if stored and (untold := stored.deaths.untold):
+        ray.death, ray.deaths = untold, sum(stored.deaths.counts.values())
 
 
 def _fields(event: Event) -> dict[str, object]:

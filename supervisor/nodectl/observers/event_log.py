@@ -13,7 +13,10 @@ from nodectl.host import journald
 from nodectl.observers.outlet import Console
 from nodectl.store.history import Event, PartEnd
 
-_TROUBLE = ("warning", "refused", "unready", "failed", "survivor", "evidence", "preemption")
+_TROUBLE = (
+    *("warning", "refused", "unready", "failed", "survivor", "evidence"),
+    *("preemption", "orphan", "worker"),
+)
 _BEYOND_REPAIR = ("failed", "survivor")
 
 

@@ -1,12 +1,13 @@
 """Ray as a service: launched by `ray start`, tracked component by component, drained over gRPC."""
 
 import contextlib
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from nodectl.core.exits import Exit, Kind, of_entry
 from nodectl.core.order import StopPlan, StopRequest
+from nodectl.core.orphans import Identity, Lineage, Owner
 from nodectl.core.ray import exits, healing, health, output, stopping
 from nodectl.core.run import Member
 from nodectl.engine.driver import Command, PartState
@@ -14,6 +15,7 @@ from nodectl.host.folder import Folder
 from nodectl.host.protocol import Exited, Reaped, Started
 from nodectl.ray import drain, heal, interrupt, launch, leftovers, logs, messages, survey
 from nodectl.ray.checks import Checks
+from nodectl.ray.owners import Tracer, record_ended_jobs
 from nodectl.ray.ports import Claims
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
@@ -32,6 +34,7 @@ class RayDriver:
         self._send = send
         self._checks = Checks(ray)
         self._onlooker = Onlooker(ray)
+        self._tracer = Tracer(ray)
         self._claims = Claims()
         for name in ray.state.claims:
             self._claims.take(name)
@@ -157,7 +160,9 @@ class RayDriver:
         if session := state.session:
             leftovers.remove_sockets(state.sockets)
             ray.context.store(
-                lambda: leftovers.record_session(self._folder, session, state.sockets)
+                lambda: leftovers.record_session(
+                    self._folder, session, state.sockets, state.components
+                )
             )
             if ray.setup.is_head and state.raylet:
                 await leftovers.withdraw_address(session, state.raylet.gcs_address)
@@ -175,6 +180,7 @@ class RayDriver:
     def terminate(self, plan: StopPlan) -> None:
         ray = self._ray
         survey.look(ray, self._context.members(), self._folder)
+        record_ended_jobs(ray)
         interrupt.send_waves(ray, plan)
         if stopping.was_asked(self._context.service):
             self._send(ray.warn_of_workers())
@@ -183,6 +189,7 @@ class RayDriver:
 
     def before_kill(self) -> None:
         ray = self._ray
+        record_ended_jobs(ray)
         asked = stopping.was_asked(self._context.service)
         unreported = stopping.has_raylet(ray.state) and ray.state.interruption.report != "made"
         if asked and unreported and not ray.ends_cluster:
@@ -193,6 +200,11 @@ class RayDriver:
 
     def roles(self, members: Sequence[Member]) -> dict[int, str]:
         return self._ray.roles(members)
+
+    async def trace(
+        self, members: Sequence[Member], known: Mapping[Identity, Owner]
+    ) -> dict[int, Lineage]:
+        return await self._tracer.trace(members, known)
 
     def exports(self) -> dict[str, str]:
         if not (flags := self._ray.state.raylet):

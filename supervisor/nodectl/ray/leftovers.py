@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import glob
 import os
 import shutil
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from nodectl.core import units
+from nodectl.core.ray_state import Component
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
 from nodectl.store import files
@@ -21,6 +23,9 @@ class Session(Struct):
     """When this node last began or ended a run in it, in seconds since the epoch."""
     sockets: dict[str, int] = {}
     """The socket files in it that were this node's."""
+    logs: dict[str, list[str]] = {}
+    pids: dict[str, int] = {}
+    """These two are of this node's components, by role."""
 
 
 class Pruned(Struct, frozen=True):
@@ -103,13 +108,30 @@ def offer_address(session: str, address: str) -> None:
         file.write(address)
 
 
-def record_session(folder: Folder, session: str, sockets: dict[str, int]) -> None:
+def record_session(
+    folder: Folder,
+    session: str,
+    sockets: dict[str, int],
+    components: Mapping[str, Component] = {},
+) -> None:
+    logs = {role: list(component.logs) for role, component in components.items()}
+    pids = {role: component.identity[0] for role, component in components.items()}
     with contextlib.suppress(OSError):
         os.makedirs(folder.sessions, 0o700, exist_ok=True)
     files.save(
         f"{folder.sessions}/{os.path.basename(session)}.json",
-        Session(session, time.time(), sockets),
+        Session(session, time.time(), sockets, logs, pids),
     )
+
+
+def recorded(folder: Folder) -> list[Session]:
+    """Return the sessions that this node has run in and that still exist, the latest first."""
+    found = []
+    for path in glob.glob(f"{glob.escape(folder.sessions)}/*.json"):
+        with contextlib.suppress(records.UnreadableError):
+            if (session := files.read(path, Session)) and os.path.isdir(session.path):
+                found.append(session)
+    return sorted(found, key=lambda session: -session.used)
 
 
 def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Pruned]:

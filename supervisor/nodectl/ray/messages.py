@@ -72,6 +72,16 @@ _SCHEMA: dict[str, dict[int, str]] = {
     "Work": {1: "repeated bytes workers", 6: "Objects objects"},
     "Key": {1: "bytes key", 2: "bytes namespace"},
     "Exists": {1: "Status status", 2: "bool exists"},
+    "Value": {1: "Status status", 2: "bytes value"},
+    # Releases that do not know these fields answer with every job.
+    "JobQuery": {2: "string id", 3: "bool skip_submission", 4: "bool skip_tasks"},
+    "Text": {1: "string name", 2: "string value"},
+    "JobConfig": {6: "repeated Text metadata"},
+    "Job": {1: "bytes id", 2: "bool ended", 6: "JobConfig config"},
+    "Jobs": {1: "Status status", 2: "repeated Job jobs"},
+    "Address": {1: "bytes node_id"},
+    "WorkerEntry": {1: "bool alive", 2: "Address address", 19: "int32 exit", 20: "string detail"},
+    "WorkerReply": {1: "Status status", 2: "WorkerEntry worker"},
     "Outcome": {1: "Status status"},
 }
 

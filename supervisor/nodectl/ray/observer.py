@@ -17,6 +17,7 @@ from nodectl.core.service import Service
 from nodectl.engine.driver import Driver, RunContext
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Metric, Observer
+from nodectl.ray.deaths import WorkerDeaths
 
 if TYPE_CHECKING:
     from nodectl.ray.nodes import Cluster
@@ -40,6 +41,7 @@ class RayStatus(Struct, frozen=True):
 class RunningRayStatus(RayStatus, frozen=True):
     head: bool = False
     session_dir: str | None = None
+    dashboard: str | None = None
     checks: dict[str, CheckStatus] = {}
     store: StoreUsage | None = None
     restarts: dict[str, int] = {}
@@ -54,6 +56,7 @@ class RayObserver(Observer):
         self._engine = engine
         self._latest: RayRun | None = None
         self._calls: set[asyncio.Task[None]] = set()
+        self.deaths = WorkerDeaths(engine, lambda: self._run)
 
     @property
     def _service(self) -> Service | None:
@@ -134,6 +137,7 @@ class RayObserver(Observer):
             joined=health.is_joined(state),
             head=ray.setup.is_head,
             session_dir=state.session,
+            dashboard=state.dashboard,
             checks={name: _check_status(state, name) for name in checked},
             store=state.store,
             restarts={r: c.generation for r, c in state.components.items() if r != "gcs"},

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.ray import output
+from nodectl.core.ray.deaths import WorkerEntry
 from nodectl.core.ray.work import Actor, Work, Worker
 from nodectl.core.ray_state import StoreUsage
 from nodectl.engine.network_probes import GRPC_OPTIONS
@@ -79,6 +80,11 @@ class NodeInfo(Struct, frozen=True):
     @property
     def was_drained(self) -> bool:
         return self.death_reason in messages.DEATH_DRAINED or output.REMOVED in self.death_text
+
+
+class Job(Struct, frozen=True):
+    ended: bool
+    submission: str | None
 
 
 class Peer:
@@ -211,6 +217,30 @@ class Gcs(Peer):
             in_group=_is_id(actor.group),
             needs={amount.name: amount.value for amount in actor.needs},
         )
+
+    async def job(self, job_id: str, timeout: float) -> Job | None:
+        query = CLASSES["JobQuery"](id=job_id, skip_submission=True, skip_tasks=True)
+        answer = await self._ray("JobInfoGcsService/GetAllJobInfo", "Jobs", timeout, query)
+        for job in answer.jobs:
+            if job.id.hex() == job_id:
+                metadata = {entry.name: entry.value for entry in job.config.metadata}
+                return Job(job.ended, metadata.get("job_submission_id"))
+        return None
+
+    async def dashboard(self, timeout: float) -> str | None:
+        """Return the address of the cluster's dashboard, as the head has published it."""
+        key = CLASSES["Key"](key=b"webui:url", namespace=b"dashboard")
+        answer = await self._ray("InternalKVGcsService/InternalKVGet", "Value", timeout, key)
+        return text.printable(answer.value.decode(errors="replace")) or None
+
+    async def worker(self, worker_id: str, timeout: float) -> WorkerEntry | None:
+        request = CLASSES["Id"](id=bytes.fromhex(worker_id))
+        method = "WorkerInfoGcsService/GetWorkerInfo"
+        answer = await self._ray(method, "WorkerReply", timeout, request)
+        if not answer.HasField("worker"):
+            return None
+        entry = answer.worker
+        return WorkerEntry(entry.address.node_id.hex(), entry.alive, entry.exit, entry.detail)
 
     async def has_used(self, libraries: Sequence[str], timeout: float) -> bool:
         """Return whether one of these libraries has left its mark, as each does on first use."""

@@ -76,8 +76,8 @@ def note_sockets(ray: RayRun, folder: Folder) -> None:
             [process.pid for process in ray.context.members()], session
         )
         ray.save(replace(ray.state, sockets=ray.state.sockets | bound))
-        sockets = ray.state.sockets
-        ray.context.store(lambda: leftovers.record_session(folder, session, sockets))
+        sockets, components = ray.state.sockets, ray.state.components
+        ray.context.store(lambda: leftovers.record_session(folder, session, sockets, components))
 
 
 def _describe(ray: RayRun, process: Member) -> Component:
@@ -138,6 +138,9 @@ async def join(ray: RayRun, folder: Folder) -> bool:
             " --enable-resource-isolation does. They are still tracked and stopped, but the"
             " cgroup no longer limits them or shows their OOM kills",
         )
+    with contextlib.suppress(CallError):
+        dashboard = await ray.gcs.dashboard(CALL_TIMEOUT)
+        ray.save(replace(ray.state, dashboard=dashboard))
     ray.save(replace(ray.state, joined=joined))
     return True
 

@@ -12,7 +12,8 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from nodectl.core.kinds import EventKind
-from nodectl.core.reports import Changes, ExitReport, NamedProcess, ProcessEvidence, Report
+from nodectl.core.ray.deaths import Death
+from nodectl.core.reports import Changes, ExitReport, NamedProcess, Orphan, ProcessEvidence, Report
 from nodectl.host import records
 
 _FILE_SIZE = 4 << 20
@@ -45,6 +46,11 @@ class PartEnd(Struct, frozen=True):
     evidence: list[ProcessEvidence]
 
 
+class Orphans(Struct, frozen=True):
+    count: int
+    orphans: list[Orphan]
+
+
 class Request(Struct, frozen=True):
     by: str
     reason: str | UnsetType = UNSET
@@ -57,12 +63,14 @@ class NodeEnd(Struct, frozen=True):
     seconds: float
 
 
-Details = Start | Signal | Evidence | PartEnd | Request | NodeEnd | Report
+Details = Start | Signal | Evidence | PartEnd | Orphans | Death | Request | NodeEnd | Report
 _DETAILS: dict[str, type[Details]] = {
     "start": Start,
     "signal": Signal,
     "evidence": Evidence,
     "component": PartEnd,
+    "orphan": Orphans,
+    "worker": Death,
     "request": Request,
     "stopped": NodeEnd,
     "exit": Report,

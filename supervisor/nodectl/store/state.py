@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct, field
 
 from nodectl.core.node import Node
+from nodectl.core.ray.deaths import Ledger
 from nodectl.core.reports import Report
 from nodectl.core.run import Run, Tally
 from nodectl.core.spec import Invocation, NodeSpec, Reactions
@@ -49,6 +50,7 @@ class State(Struct):
     grpc: str | None = None
     """The address that gRPC was first bound to."""
     tallies: dict[str, Tally] = {}
+    deaths: Ledger = Ledger()
     mirrored: dict[str, int] = {}
     """How far each log has been copied to standard output."""
     reports: dict[str, Report] = {}

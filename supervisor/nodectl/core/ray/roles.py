@@ -55,6 +55,17 @@ def agent(argv: Sequence[str]) -> str | None:
     return next((name for mark, name in _AGENTS.items() if mark in title), None)
 
 
+def is_daemon(argv: Sequence[str]) -> bool:
+    """Return whether this is a program of Ray's own that `ray start` leaves running."""
+    role = component(argv)
+    return role == "client-server" or bool(role and "/ray/" in " ".join(argv[:4]))
+
+
+def is_job_watcher(argv: Sequence[str]) -> bool:
+    """Return whether this is the loop with which Ray ends a job whose supervisor has died."""
+    return any(word.startswith(_JOB_WATCHER) for word in argv[:3])
+
+
 def looks_like_ray(argv: Sequence[str]) -> bool:
     return argv[0].startswith("ray::") or bool(component(argv) and "/ray/" in " ".join(argv[:4]))
 
