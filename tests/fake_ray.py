@@ -76,6 +76,9 @@ class FakeContext:
         self.signals.append((process.pid, signum))
         self.processes = [other for other in self.processes if other != process]
 
+    def hang_up(self, process):
+        self.send_signal(process, 1)
+
     async def start_beside(self, label, generation, command, streams):
         self.started.append((label, generation, command.argv))
 

@@ -45,7 +45,8 @@ def test_a_bare_start_gives_a_private_head_that_ray_init_finds(nodes):
     assert "log-monitor was killed by SIGKILL" in node("why").stdout
     assert node.http("/readyz")[0] == 200
 
-    node("stop")
+    assert "killed" not in node("stop").stdout
+    assert ("SIGHUP", roles["autoscaler"]["pid"]) in rays.signals(node)
     assert not strangers()
     assert not (node.folder / "ray" / "ray_current_cluster").exists()
     assert not list(Path(status["ray"]["session_dir"], "sockets").iterdir())

@@ -1,5 +1,7 @@
 """Ray's rules, one example each, without Ray. Time is an argument."""
 
+import signal
+
 import msgspec
 import pytest
 from msgspec.structs import replace
@@ -212,6 +214,26 @@ def test_workers_are_stopped_first_and_the_gcs_last():
 def test_a_raylet_that_cannot_exit_is_not_waited_for(ray):
     assert (waves(ray)[1]["kill"], waves(ray)[1]["within"]) == (True, 1.0)
     assert not stopping.must_mark_draining(ray, StopPlan("", 0, 10, 100, 110))
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "at_once"),
+    [
+        ([], {}, True),
+        (["--autoscaling-config=/etc/cluster.yaml"], {}, False),
+        ([], {"RAY_AUTOSCALER_FATESHARE_WORKERS": "1"}, False),
+    ],
+)
+def test_only_an_autoscaler_without_machines_is_ended_at_once(flags, env, at_once):
+    autoscaler = Member(77, 1, 1, ["python", "/ray/autoscaler/monitor.py", *flags])
+    members = [GCS, RAYLET, WORKER, autoscaler]
+    role = {GCS.pid: "gcs", RAYLET.pid: "raylet", WORKER.pid: "worker", 77: "autoscaler"}
+    assert stopping.with_nothing_to_save(members, role, env) == [autoscaler] * at_once
+
+
+def test_a_heal_gives_time_to_a_raylets_workers_and_none_to_its_agents():
+    due = {role: healing.signal_for("raylet", role, 0, 10) for role in ("worker", "agent")}
+    assert due == {"worker": signal.SIGTERM, "agent": signal.SIGKILL}
 
 
 def test_the_notes_of_the_first_release_become_rays_record():

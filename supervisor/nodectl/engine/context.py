@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from nodectl.core import exits, probes, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.kinds import EventKind
 from nodectl.core.order import StopPlan
-from nodectl.core.reports import ExitReport, ProcessEvidence
+from nodectl.core.reports import ExitReport, NamedProcess, ProcessEvidence
 from nodectl.core.run import HelperResult, Member, Run
 from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
@@ -160,6 +161,11 @@ class Context:
 
     def send_signal(self, process: Member, signum: int) -> None:
         procfs.send_signal(process.identity, signum)
+
+    def hang_up(self, process: Member) -> None:
+        if procfs.send_signal(process.identity, signal.SIGHUP):
+            named = NamedProcess(process.pid, text.shorten(text.command_line(process.argv), 300))
+            self.record("signal", f"SIGHUP to {process.pid}", history.Signal("SIGHUP", 1, [named]))
 
     def can_start_beside(self) -> bool:
         return bool(self.keeper.began and self.keeper.began.get("starts"))

@@ -104,6 +104,9 @@ class RunContext(Protocol):
     def send_signal(self, process: Member, signum: int) -> None:
         """Signal one process of a run that goes on."""
 
+    def hang_up(self, process: Member) -> None:
+        """End one process with SIGHUP, and add that to the history."""
+
     def can_start_beside(self) -> bool:
         """Return whether the keeper can start more processes. That of nodectl 0.1 cannot."""
 

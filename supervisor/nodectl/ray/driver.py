@@ -179,8 +179,10 @@ class RayDriver:
 
     def terminate(self, plan: StopPlan) -> None:
         ray = self._ray
-        survey.look(ray, self._context.members(), self._folder)
+        survey.look(ray, members := self._context.members(), self._folder)
         record_ended_jobs(ray)
+        for process in stopping.with_nothing_to_save(members, ray.roles(members), ray.settings.env):
+            self._context.hang_up(process)
         interrupt.send_waves(ray, plan)
         if stopping.was_asked(self._context.service):
             self._send(ray.warn_of_workers())
@@ -189,7 +191,6 @@ class RayDriver:
 
     def before_kill(self) -> None:
         ray = self._ray
-        record_ended_jobs(ray)
         asked = stopping.was_asked(self._context.service)
         unreported = stopping.has_raylet(ray.state) and ray.state.interruption.report != "made"
         if asked and unreported and not ray.ends_cluster:

@@ -28,7 +28,6 @@ HEAL = "heal"
 OF_RAYLET = ("raylet", "plasma", "dashboard-agent", "runtime-env-agent")
 """The checks whose subjects come and go with the raylet."""
 _MOST_FAILED_RAYLETS = 3
-_AGENT_GRACE = 1.0
 
 
 def why_impossible(ray: RayState, role: str) -> str | None:
@@ -154,11 +153,11 @@ def last_generation(
 def signal_for(role: str, process_role: str, waited: float, timeout: float) -> int:
     """Return the signal that is due to a process of the last generation of `role`.
 
-    Only the raylet's processes hold work. The autoscaler must not even see SIGTERM, on which it
-    may end the workers' machines.
+    Only the raylet's workers and their children hold work. Its agents would take most of a second
+    to exit, and the new raylet needs their ports. The autoscaler must not even see SIGTERM, on
+    which it may end the workers' machines.
     """
-    graces = {"raylet": 0.0, "agent": min(_AGENT_GRACE, timeout)}
-    grace = graces.get(process_role, timeout) if role == "raylet" else 0.0
+    grace = timeout if role == "raylet" and process_role not in ("raylet", "agent") else 0.0
     return signal.SIGTERM if waited < grace else signal.SIGKILL
 
 

@@ -86,6 +86,24 @@ def _workers(ray: RayState, members: Sequence[Member], role: Mapping[int, str]) 
     ]
 
 
+def with_nothing_to_save(
+    members: Sequence[Member], role: Mapping[int, str], env: Mapping[str, str]
+) -> list[Member]:
+    """Return the autoscaler, if it manages no machines.
+
+    On SIGTERM it would take 0.8 s, only to tell every driver that it has failed. So it gets SIGHUP,
+    for which it has no handler.
+    """
+    if env.get("RAY_AUTOSCALER_FATESHARE_WORKERS") == "1":
+        return []
+    return [
+        p
+        for p in members
+        if role[p.pid] == roles.component(p.argv) == "autoscaler"
+        and not any(word.startswith("--autoscaling-config") for word in p.argv)
+    ]
+
+
 def waves(
     ray: RayState, members: Sequence[Member], role: Mapping[int, str], plan: StopPlan
 ) -> list[Wave]:
