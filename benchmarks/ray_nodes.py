@@ -108,6 +108,47 @@ def _crash_raylet(box: Sandbox, attempts: Fifo) -> float:
     return seconds
 
 
+def rejoin(rounds: int) -> Iterator[Sample]:
+    """One plain head, and for each trial a new worker node whose raylet is killed."""
+    generate_token()
+    with sandbox() as cluster:
+        env = {"RAY_TMPDIR": str(cluster.folder), **SEVERAL_NODES}
+        Command("ray", "start", *HEAD, f"--node-ip-address={HEAD_IP}", **env).wait()
+        for name in in_turn(["nodectl", "ray stop, start"], rounds):
+            with sandbox() as box, Fifo(box.folder / "tasks") as tasks:
+                greeter = Path(__file__).with_name("ray_greeter.py")
+                Command(sys.executable, greeter, f"{HEAD_IP}:6379", tasks.path, **env)
+                tasks.receive(1)
+                yield Sample("task", name, _rejoin(box, tasks, name == "nodectl", env))
+
+
+def _rejoin(box: Sandbox, tasks: Fifo, supervised: bool, env: dict[str, str]) -> float:
+    # A PID namespace for the worker, or `ray stop` would end the head too.
+    init = ("bash", "-c", f"echo >{tasks.path}; sleep 600 & wait")
+    unshare = psutil.Process(Command("unshare", "--pid", "--fork", "--mount-proc", *init).pid)
+    tasks.receive(1)
+    inside = ("nsenter", f"--target={unshare.children()[0].pid}", "--pid", "--mount")
+
+    def run(*words: str) -> None:
+        Command(*inside, *words, NODECTL_STATE_DIR=str(box.folder), **env).wait()
+
+    join = ("start", f"--address={HEAD_IP}:6379", f"--node-ip-address={WORKER_IP}", *SMALL)
+    run("nodectl" if supervised else "ray", *join)
+    tasks.receive(1)
+    time.sleep(SETTLE)
+    (raylet,) = (process for process in box.processes() if process.name() == "raylet")
+    began = time.perf_counter()
+    raylet.kill()
+    if not supervised:
+        run("ray", "stop")
+        Command(*inside, "ray", *join, **env)
+    tasks.receive(1)
+    seconds = time.perf_counter() - began
+    if supervised:
+        run("nodectl", "stop", "--force")
+    return seconds
+
+
 @functools.cache
 def generate_token() -> None:
     """Into the HOME that `isolate` made. It fails in releases that have no tokens."""

@@ -13,6 +13,7 @@ import nodectl
 
 import chart
 import leaks
+import load
 import machine
 import ray_cases
 import ray_nodes
@@ -30,12 +31,16 @@ PAGE = ROOT / "docs/benchmarks.md"
 BENCHMARKS: dict[str, Callable[[int], Iterator[Sample]]] = {
     "head": ray_nodes.head,
     "failover": ray_nodes.failover,
+    "rejoin": ray_nodes.rejoin,
     "work": ray_cases.work,
     "fleet": services.fleet,
     "crash": services.crash,
+    "probe": load.probe,
     "logs": services.logs,
     "idle": services.idle,
     "scale": scale.scale,
+    "metrics": load.metrics,
+    "sweep": load.sweep,
     "restarts": scale.restarts,
     "leaks": leaks.leaks,
 }
@@ -52,6 +57,14 @@ def parse() -> argparse.Namespace:
         default=list(BENCHMARKS),
         metavar="NAME",
         help=f"run these, and keep the figures of the others: {', '.join(BENCHMARKS)}",
+    )
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        choices=BENCHMARKS,
+        default=[],
+        metavar="NAME",
+        help="leave these out",
     )
     parser.add_argument("--rounds", type=int, default=3, help="trials of each contender (3)")
     parser.add_argument("--no-write", action="store_true", help="print, and change no file")
@@ -97,7 +110,7 @@ def main() -> int:
     isolate()
     level_the_field()
     fresh: results.Results = {}
-    chosen = [name for name in BENCHMARKS if name in options.only]
+    chosen = [name for name in BENCHMARKS if name in {*options.only} - {*options.without}]
     for name in chosen:
         print(f"{name}: ", end="", file=sys.stderr, flush=True)
         began = time.monotonic()

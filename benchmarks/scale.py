@@ -18,14 +18,19 @@ RESTARTS = 10_000
 
 
 def scale(rounds: int) -> Iterator[Sample]:
+    memory = {}
     for name in in_turn(list(SIZES), rounds):
         with sleepers(Nodectl, SIZES[name]) as (supervisor, _, returned):
             yield Sample("start", name, returned)
-            yield Sample("memory", name, pss(supervisor.own_pids()))
+            memory[name] = pss(supervisor.own_pids())
+            yield Sample("memory", name, memory[name])
             yield Sample("status", name, timed(supervisor.status))
             if name == LARGE:
                 yield from _polls(supervisor)
             yield Sample("stop", name, timed(supervisor.shut_down))
+        if len(memory) == len(SIZES):
+            more = memory.pop(LARGE) - memory.pop(SMALL)
+            yield Sample("further", "nodectl", more / (SIZES[LARGE] - SIZES[SMALL]))
 
 
 def _polls(large: Nodectl) -> Iterator[Sample]:

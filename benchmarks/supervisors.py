@@ -28,6 +28,8 @@ class Work:
     """It is to be restarted as soon as the supervisor can."""
     unruly: bool = False
     """It is to be stopped as thoroughly as the supervisor can, with SIGKILL after 1 s."""
+    probe: Path | None = None
+    """A program that nodectl runs as its liveness probe, 50 times a second at most."""
 
 
 class Supervisor(ABC):
@@ -104,8 +106,8 @@ class Node:
     def json(self, *words: str) -> Any:
         return json.loads(self(*words, "--json"))
 
-    def own_pids(self) -> list[int]:
-        own = ("launcher", "daemon", "keeper")
+    def own_pids(self, keepers: bool = True) -> list[int]:
+        own = ("launcher", "daemon", "warden", *(["keeper"] if keepers else []))
         return [found["pid"] for found in self.json("ps", "--all") if found["role"] in own]
 
     def http_address(self) -> str:
@@ -128,6 +130,7 @@ class Nodectl(Supervisor):
             {'log = { size = "1GiB" }' if work.logged else ""}
             {'backoff = { first = "1ms", max = "1ms", reset = "1s" }' if work.crashes else ""}
             {'stop = { timeout = "1s" }' if work.unruly else ""}
+            {f'live = {{ exec = ["{work.probe}"], interval = "20ms" }}' if work.probe else ""}
             """,
         )
 

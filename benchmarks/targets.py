@@ -46,20 +46,24 @@ def _tenfold(work: str, metric: str, unit: Callable[[float], str], at_most: floa
 
 
 ROWS = [
-    Row("Stop an idle Ray head", "head.stop", seconds, "ray stop", 0.45),
+    Row("Stop an idle Ray head", "head.stop", seconds, "ray stop", 0.2),
     Row("Start a Ray head", "head.start", seconds, "ray start", 1.15),
     Row("Raylet crash to task retried", "failover.retry", seconds, "Ray alone", 0.1),
+    Row("Raylet crash until that node runs a task", "rejoin.task", seconds, "ray stop, start", 0.5),
     Row("Memory, one Ray node", "head.memory", megabytes, "ray start --block", 0.75),
     Row(
         "Memory, one Ray node, after a scrape", "head.scraped", megabytes, "ray start --block", 0.75
     ),
     Row("Start 100 services, from cold", "fleet.start", seconds, "supervisord", 1.0),
-    Row("The same, until the last one runs", "fleet.running", seconds, "supervisord"),
+    Row("The same, until the last one runs", "fleet.running", seconds, "supervisord", 1.0),
     Row("Stop 100 services", "fleet.stop", seconds, "supervisord", 1.0),
     Row("Stop 100 services and the supervisor", "fleet.shutdown", seconds, "supervisord", 1.0),
     Row("Status of 100 services", "fleet.status", seconds, "supervisord", 0.7),
-    Row("Memory, 100 services", "fleet.memory", megabytes, "supervisord"),
+    Row("Memory, 100 services", "fleet.memory", megabytes, None, 90e6),
+    Row("Memory, each further service", "scale.further", megabytes, None, 0.5e6),
     Row("Crash to replacement running", "crash.replace", seconds, "supervisord", 0.05),
+    Row("The same, against s6", "crash.replace", seconds, "s6", 1.5),
+    Row("CPU for one exec probe of `true`", "probe.cpu", seconds, None, 0.003),
     Row("Log capture", "logs.rate", rate, "supervisord", at_least=1.5),
     _tenfold("start", "start", seconds, 11),
     _tenfold("stop", "stop", seconds, 11),
@@ -67,6 +71,17 @@ ROWS = [
     _tenfold("memory", "memory", megabytes, 11),
     # "No slower" and "no growth" need a margin, or two equal figures would miss half the time.
     _tenfold("/readyz", "readyz", seconds, 1.05),
+    Row("/metrics with 2,000 services", "metrics.scrape", seconds, None, 0.3),
+    # A poll that waited for the scrape would take nearly as long as that.
+    Row("The slowest /readyz meanwhile", "metrics.poll", seconds, None, 0.05),
+    Row(
+        "Sweep 20 services beside 10,000 other processes",
+        "sweep.stop",
+        seconds,
+        "no others",
+        3,
+        subject="10,000 others",
+    ),
     Row("Memory after 10,000 restarts", "restarts.first", megabytes, "before", 1.01),
     Row("The same, after 10,000 more", "restarts.second", megabytes, "before", 1.01),
     Row("Idle with 100 services, share of a core", "idle.cpu", share, None, 0.002),
@@ -106,11 +121,12 @@ class Finding:
         sign, bound = ("≥", self.row.at_least) if self.row.at_least else ("≤", self.row.at_most)
         if bound is None:
             return ""
-        return f"{sign} {bound:g}" if self.row.peer else f"{sign} {bound * 100:g}%"
+        return f"{sign} {bound:g}" if self.row.peer else f"{sign} {self.row.unit(bound)}"
 
 
 def findings(results: Results) -> Iterator[Finding]:
     for row in ROWS:
         benchmark, metric = row.source.split(".")
-        if benchmark in results:
-            yield Finding(row, results[benchmark].samples[metric])
+        samples = results[benchmark].samples.get(metric, {}) if benchmark in results else {}
+        if samples and (row.peer is None or row.peer in samples):  # s6 may not be installed.
+            yield Finding(row, samples)
