@@ -191,6 +191,7 @@ class RayDriver:
 
     def before_kill(self) -> None:
         ray = self._ray
+        record_ended_jobs(ray)
         asked = stopping.was_asked(self._context.service)
         unreported = stopping.has_raylet(ray.state) and ray.state.interruption.report != "made"
         if asked and unreported and not ray.ends_cluster:
