@@ -154,19 +154,22 @@ class World:
         (answer := self.loop.create_future()).set_result(None)
         return answer
 
-    def start_daemon(self):
+    def start_daemon(self, *observers):
+        """`observers` are functions that make one from the engine."""
         self.loop = _Loop(_Selector(self))
         for keeper in self.keepers.values():
             keeper.arm()
-        self.loop.run_until_complete(self._boot())
+        self.loop.run_until_complete(self._boot(observers))
 
-    async def _boot(self):
+    async def _boot(self, observers):
         with open(self.folder / "launch") as launch:
             handover = {"folder": str(self.folder), "fds": {"launch": launch.fileno()}}
             handover |= {"sole_reaper": True, "inherited": [], "stop": None}
             state, is_new = adoption.load_state(handover, mock.Mock(side_effect=AssertionError))
         self.engine = Engine(state, self, handover, PlainDriver)
         self.operations = Operations(Views(self.engine, "test"))
+        for make in observers:
+            self.engine.observers.add(make(self.engine))
         await adoption.take_over(self.engine, handover, is_new, "test", None)
         self.engine.observers.start()
 

@@ -235,7 +235,9 @@ def test_a_heads_raylet_that_exits_0_is_healed_and_why_says_what_went_with_its_g
 
     stranger = Path(before["session_dir"]).with_name("session_of_someone_else")
     stranger.mkdir()
-    told = {row["path"]: row["why"] for row in node.json("prune", "--dry-run")}
+    told = {
+        row["path"]: row["why"] for row in node.json("prune", "--dry-run") if not row["workers"]
+    }
     assert told.keys() == {before["session_dir"], after["session_dir"]}
     assert told[after["session_dir"]].startswith("in use by pid")
     assert Path(before["session_dir"]).exists()

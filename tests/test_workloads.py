@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 import urllib.request
+from functools import partial
 
 import pytest
 
+import clouds
 import ray_cases
 import rays
 from harness import BIN, ROOT, TOOLS, kill, running, wait_for
@@ -103,6 +105,33 @@ def test_tune_and_train_move_on_without_a_drain(nodes, how):
             result = outcome(head, name, child)
             assert result["error"] is None
             assert result["resumed_at"] >= 2
+
+
+def test_train_saves_and_moves_on_at_the_spot_notice_of_each_cloud(nodes):
+    env = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}
+    head = rays.head(nodes, env=env)
+    workers = [rays.worker(nodes, number, env=env) for number in (1, 2, 3, 4)]
+    notices = {"aws": 17, "gcp": 12, "azure": 12}
+    with contextlib.ExitStack() as stack:
+        stand_ins = {provider: stack.enter_context(clouds.stand_in()) for provider in notices}
+        for worker, (provider, cloud) in zip(workers, stand_ins.items(), strict=False):
+            more = {"notice": notices[provider]} if provider == "gcp" else {}
+            worker.configure(worker.config.read_text(), node=cloud.config(provider, **more))
+        rays.start_together(head, workers[0])
+        train = stack.enter_context(job(head, "spot"))
+        for index, (provider, cloud) in enumerate(stand_ins.items()):
+            leaver = workers[index]
+            appears(head, f"spot-began-{index + 1}")
+            node_id = leaver.status()["ray"]["node_id"]
+            cloud.give_notice(notices[provider])
+            workers[index + 1]("start")
+            [stopped] = wait_for(partial(leaver.events, "stopped"), 60)
+            [request] = leaver.events("request")
+            assert request["by"] == provider
+            assert request["time"] + request["grace"] < cloud.ends_at
+            assert stopped["code"] == 0
+            assert "spot notice" in rays.listed(head, node_id)["cause"]
+        assert outcome(head, "spot", train) == {"moves": [f"127.0.0.{n}" for n in (3, 4, 5, 6)]}
 
 
 def test_an_idle_map_worker_does_not_hold_a_worker_and_no_row_is_lost(nodes):

@@ -35,13 +35,16 @@ from nodectl.host import journald, linux, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.host.signals import TAKEN
+from nodectl.observers.accelerators import Accelerators
 from nodectl.observers.alerts import Alerts
+from nodectl.observers.disks import Disks
 from nodectl.observers.event_log import event_log
 from nodectl.observers.mirror import Mirror
 from nodectl.observers.orphans import Orphans
 from nodectl.observers.outlet import Console, Outlet
 from nodectl.observers.public_status import PublicStatus
 from nodectl.observers.systemd import SystemdStatus
+from nodectl.ray import folders
 from nodectl.ray.observer import RayObserver
 from nodectl.store import public
 from nodectl.store import state as stored
@@ -85,6 +88,8 @@ class Daemon:
         observers.add(Alerts(self._engine))
         observers.add(self._ray.deaths)
         observers.add(Orphans(self._engine))
+        observers.add(Disks(self._engine, lambda: folders.in_use(self._engine.state)))
+        observers.add(Accelerators(self._engine))
         if self._handover["foreground"]:
             observers.add(event_log(self._console, self._engine.state.launch.invocation.log_format))
             observers.add(mirror := Mirror(self._engine))

@@ -87,6 +87,28 @@ def train(folder):
         return {"error": str(error), "resumed_at": 0}
 
 
+def spot(folder):
+    """Train saves only when it is told of a preemption. It ends on its fourth node."""
+    from ray import train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    def loop():
+        last = train.get_checkpoint()
+        moves = json.loads(Path(last.to_directory(), "moves").read_text()) if last else []
+        moves.append(ray.util.get_node_ip_address())
+        (folder / f"spot-began-{len(moves)}").write_text(moves[-1])
+        until, is_last = time.monotonic() + LIFETIME, len(moves) == 4
+        while not (is_last or train.get_preemption_info()) and time.monotonic() < until:
+            time.sleep(0.1)
+        with tempfile.TemporaryDirectory() as saved:
+            Path(saved, "moves").write_text(json.dumps(moves))
+            train.report({"moves": moves}, checkpoint=train.Checkpoint.from_directory(saved))
+        time.sleep(0 if is_last else LIFETIME)
+
+    config = train.RunConfig(storage_path=str(folder / "spot"))
+    return {"moves": DataParallelTrainer(loop, run_config=config).fit().metrics["moves"]}
+
+
 def pick(metrics):
     return {"resumed_at": (metrics or {}).get("resumed_at", 0)}
 
@@ -158,7 +180,7 @@ def count(folder):
     return {"count": ray.get(Counter.options(**named).remote().add.remote(), timeout=30)}
 
 
-JOBS = {job.__name__: job for job in (tune, train, data, pipeline, serve, count)}
+JOBS = {job.__name__: job for job in (tune, train, spot, data, pipeline, serve, count)}
 
 if __name__ == "__main__":
     name, address, node_ip, where = sys.argv[1:]

@@ -1,4 +1,4 @@
-"""`prune`: remove old Ray session folders."""
+"""`prune`: remove old Ray session folders, and the logs of dead workers."""
 
 import click
 
@@ -13,7 +13,9 @@ from nodectl.lifecycle import owners
 @json_option
 @node_options
 def prune(dry_run: bool, as_json: bool) -> None:
-    """Remove old Ray session folders. Only those that this node recorded and no process uses.
+    """Remove old Ray sessions, and the logs of dead workers.
+
+    It touches only sessions that this node recorded, and nothing that a process uses.
 
     \b
     Example:
@@ -35,7 +37,7 @@ def prune(dry_run: bool, as_json: bool) -> None:
             "kept" if one.why else gone,
             text.size(one.bytes),
             one.path or "",
-            one.why or "",
+            one.why or (f"of {text.counted(one.workers, 'dead worker')}" if one.workers else ""),
         ]
         for one in told
     ]

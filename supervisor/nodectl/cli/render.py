@@ -141,7 +141,8 @@ def tree(processes: Sequence[Process]) -> list[str]:
 
 
 def ps(processes: Sequence[Process]) -> list[str]:
-    rows = [["SERVICE", "PID", "PGID", "ROLE", "THR", "CPU", "MEMORY", "AGE", "OWNER", "COMMAND"]]
+    headings = "SERVICE PID PGID ROLE THR CPU MEMORY AGE GPU OWNER COMMAND"
+    rows = [headings.split()]
     for process, branch in zip(processes, tree(processes), strict=True):
         rows.append(
             [
@@ -153,10 +154,13 @@ def ps(processes: Sequence[Process]) -> list[str]:
                 f"{process['cpu_percent']:.0f}%",
                 text.size(process["memory_bytes"]),
                 text.duration(round(process["seconds"])) if "seconds" in process else "",
+                accelerators([process]),
                 owner(process),
                 branch + describe.command(process["command"]),
             ]
         )
+    if not accelerators(processes):
+        rows[0][rows[0].index("GPU")] = ""
     if not any(map(owner, processes)):
         rows[0][rows[0].index("OWNER")] = ""
     return table(rows, right=[1, 2, 4, 5, 6, 7])
@@ -165,6 +169,16 @@ def ps(processes: Sequence[Process]) -> list[str]:
 def owner(process: Process) -> str:
     words = describe.owner(process.get("owner"))
     return f"{words} (ended)" if words and process.get("abandoned") else words
+
+
+def accelerators(processes: Sequence[Process]) -> str:
+    """The devices that these processes hold, those with the most memory in use first."""
+    used: dict[str, int] = {}
+    for process in processes:
+        for name, size in process.get("devices", {}).items():
+            used[name] = used.get(name, 0) + (size or 0)
+    names = sorted(used, key=lambda name: (-used[name], name))
+    return text.listing([f"{n} {text.size(used[n])}" if used[n] else n for n in names], 2)
 
 
 def stuck(one: StuckProcess) -> str:

@@ -106,7 +106,17 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
     ):
         share[name] = min(len(trees[name]), spare // (len(services) - index))
         spare -= share[name]
-    rows = [["SERVICE", "STATE", "PID", "CPU", "MEMORY", ""]]
+    rows = [
+        [
+            "SERVICE",
+            "STATE",
+            "PID",
+            "CPU",
+            "MEMORY",
+            "GPU" if render.accelerators(processes) else "",
+            "",
+        ]
+    ]
     for service in services:
         tree = trees[service["name"]]
         state = (
@@ -141,6 +151,7 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
 
 def _usage(processes: Sequence[Process]) -> list[str]:
     if not processes:
-        return ["", ""]
+        return ["", "", ""]
     cpu = sum(process["cpu_percent"] for process in processes)
-    return [f"{cpu:.0f}%", text.size(sum(process["memory_bytes"] for process in processes))]
+    memory = sum(process["memory_bytes"] for process in processes)
+    return [f"{cpu:.0f}%", text.size(memory), render.accelerators(processes)]

@@ -8,7 +8,7 @@ import msgspec
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options, services_argument
 from nodectl.core import text
-from nodectl.lifecycle import describe, past
+from nodectl.lifecycle import accelerators, describe, past
 from nodectl.lifecycle.answers import StuckProcess
 from nodectl.lifecycle.why import Explanation, PastEnding, explain
 
@@ -24,9 +24,11 @@ def why(services: tuple[str, ...], as_json: bool) -> None:
     Example:
       nodectl why api
     """
-    answers = explain(past.existing(options.target().folder), services, render.complain)
+    folder = past.existing(options.target().folder)
+    answers, strangers = explain(folder, services, render.complain), accelerators.strangers(folder)
     if as_json:
-        render.say_json([_as_json(answer) for answer in answers])
+        common = {"foreign_holders": strangers} if strangers else {}
+        render.say_json([_as_json(answer) | common for answer in answers])
         return
     told = [
         answer
@@ -35,6 +37,8 @@ def why(services: tuple[str, ...], as_json: bool) -> None:
     ]
     told.sort(key=lambda answer: (bool(_trouble(answer)), answer.failed_at), reverse=True)
     render.say("\n\n".join("\n".join(_in_words(a)) for a in told) or "no service has exited")
+    if strangers:
+        render.say("", *accelerators.in_words(strangers))
 
 
 def _trouble(answer: Explanation) -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -18,7 +18,7 @@ from nodectl.core.run import HelperResult, Member, Run
 from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
 from nodectl.engine import processes
-from nodectl.engine.driver import Command
+from nodectl.engine.driver import Command, RunContext
 from nodectl.engine.helpers import Helper, Helpers
 from nodectl.engine.keepers import KeeperHandle, Keepers
 from nodectl.engine.recorder import Recorder
@@ -48,6 +48,7 @@ class Shared:
     post: Callable[[e.NodeEvent], None]
     exports_for: Callable[[ServiceSpec], dict[str, str]]
     on_output: Callable[[str], None]
+    before_launch: Callable[[RunContext], Awaitable[None]]
 
 
 class Context:

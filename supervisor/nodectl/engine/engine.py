@@ -61,6 +61,7 @@ class Engine:
             self.post,
             self._exports_for,
             self.observers.on_output,
+            self.observers.before_launch,
         )
         self._make_driver = make_driver
         self._mailbox: collections.deque[e.NodeEvent] = collections.deque()

@@ -15,6 +15,8 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 
 from nodectl.core import text
+from nodectl.engine.driver import RunContext
+from nodectl.engine.processes import Row
 from nodectl.engine.recorder import Recorder
 from nodectl.engine.tasks import Changes
 from nodectl.store.history import Event
@@ -25,6 +27,8 @@ _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
 _FINISH_WITHIN = 0.3
 SEE_OFF_WITHIN = 3.0
+_DESCRIBE_WITHIN = 2.0
+_LONGEST_DELAY = 15.0
 
 
 class Metric(Struct, frozen=True):
@@ -53,6 +57,12 @@ class Observer:
 
     async def see_off(self) -> None:
         """Pass on the node's last event, which follows `finish`, within `SEE_OFF_WITHIN`."""
+
+    async def before_launch(self, context: RunContext) -> None:
+        """Return when the run may be launched. After `_LONGEST_DELAY` it is launched anyway."""
+
+    async def describe(self, rows: Sequence[Row]) -> None:
+        """Add to the rows of `ps`. What is not there after `_DESCRIBE_WITHIN` is left out."""
 
     def on_event(self, event: Event) -> None:
         """Take note of an event that was added to the history."""
@@ -143,6 +153,15 @@ class Observers:
 
     async def see_off(self) -> None:
         await self._await_each(lambda observer: observer.see_off(), SEE_OFF_WITHIN)
+
+    async def before_launch(self, context: RunContext) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_DELAY):
+                for guarded in self._all:  # In turn, so that a launch costs no task.
+                    await guarded.guard(partial(guarded.observer.before_launch, context))
+
+    async def describe(self, rows: Sequence[Row]) -> None:
+        await self._await_each(lambda observer: observer.describe(rows), _DESCRIBE_WITHIN)
 
     async def _await_each(
         self, method: Callable[[Observer], Awaitable[None]], seconds: float

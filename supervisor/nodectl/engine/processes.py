@@ -35,6 +35,8 @@ class Row(Struct):
     cpu_seconds: float
     memory_bytes: int
     command: str
+    devices: dict[str, int | None] = {}
+    """The accelerators that it has open, with the bytes that it uses on each, if known."""
     cpu_percent: float = 0.0
     seconds: float = 0.0
     """Its age."""

@@ -114,6 +114,7 @@ class Runner:
         self._tasks[name] = self._shared.tasks.spawn(work)
 
     async def _prepare(self) -> None:
+        await self._shared.before_launch(self.context)
         try:
             self._command = await self.driver.prepare()
         except RefusedError as refusal:

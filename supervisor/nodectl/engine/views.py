@@ -150,6 +150,7 @@ class Views:
                 row.role, row.owner, row.abandoned = found.role, found.owner, found.abandoned
             used = row.cpu_seconds - earlier.get(row.pid, 0.0)
             row.cpu_percent = round(max(100 * used / span, 0), 1)
+        await self.engine.observers.describe(rows)
         return rows
 
     async def _trace(self, trees: list[tuple[Runner, list[Member]]]) -> dict[int, Lineage]:

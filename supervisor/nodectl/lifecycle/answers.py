@@ -104,6 +104,7 @@ class Process(TypedDict):
     threads: int
     cpu_seconds: float
     cpu_percent: float
+    devices: NotRequired[dict[str, int | None]]
     memory_bytes: int
     command: str
     seconds: NotRequired[float]

@@ -16,8 +16,9 @@ from nodectl.config import flags
 from nodectl.core import text, units
 from nodectl.core.ray import roles
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
+from nodectl.engine import devices
 from nodectl.host import cgroups, procfs
-from nodectl.lifecycle import describe, locate
+from nodectl.lifecycle import accelerators, describe, locate
 from nodectl.lifecycle.answers import Status
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
@@ -74,6 +75,8 @@ class Doctor:
             yield _disk("ray disk", temp, "run `nodectl prune`, or move it with --temp-dir")
             yield _socket_path(temp)
         yield self._other_ray()
+        if present := devices.present():
+            yield self._accelerators(sorted(present))
 
     def _config(self) -> Finding:
         with contextlib.suppress(NodectlError):
@@ -138,6 +141,14 @@ class Doctor:
             return Finding("file limit", "ok", str(limit))
         found = f"{limit}, which a busy raylet can exhaust"
         return Finding("file limit", "warning", found, 'set limits = { nofile = "max" } in [ray]')
+
+    def _accelerators(self, present: list[str]) -> Finding:
+        if found := accelerators.in_words(accelerators.strangers(self._folder)):
+            fix = "nodectl leaves them alone; if they are leftovers, end them by PID"
+            return Finding("accelerators", "warning", "\n".join(found), fix)
+        whose = "no process" if os.geteuid() == 0 else "no process of yours"
+        told = f"{whose} outside this node holds {text.listing(present, 8)}"
+        return Finding("accelerators", "ok", told)
 
     def _other_ray(self) -> Finding:
         table = procfs.scan()

@@ -15,7 +15,7 @@ from nodectl.store.history import Event, PartEnd
 
 _TROUBLE = (
     *("warning", "refused", "unready", "failed", "survivor", "evidence"),
-    *("preemption", "orphan", "worker"),
+    *("preemption", "orphan", "worker", "disk"),
 )
 _BEYOND_REPAIR = ("failed", "survivor")
 

@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nodectl.core import units
 from nodectl.core.ray_state import Component
-from nodectl.host import procfs, records
+from nodectl.host import descriptors, procfs, records
 from nodectl.host.folder import Folder
+from nodectl.ray import dead_logs
 from nodectl.store import files
 
 
@@ -29,13 +31,15 @@ class Session(Struct):
 
 
 class Pruned(Struct, frozen=True):
-    """What became of one session folder."""
+    """What became of one session folder, or of the logs of its dead workers."""
 
     path: str | None
     bytes: int
     removed: bool
     why: str | None
     """Why it was kept."""
+    workers: int = 0
+    """How many dead workers' logs this is about. With none, it is about a whole session."""
 
 
 def sockets_bound_by(pids: Iterable[int], session: str) -> dict[str, int]:
@@ -44,12 +48,7 @@ def sockets_bound_by(pids: Iterable[int], session: str) -> dict[str, int]:
     The folder may be shared with other machines, whose sockets look dead from here. So a file is
     known to be ours only by this evidence, and its name may pass to another node later.
     """
-    held = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            for entry in os.scandir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    held.add(os.readlink(entry.path))
+    held = {target for pid in pids for target in descriptors.targets(pid)}
     rows = (
         line.split(None, 7) for line in os.fsdecode(procfs.read_file("/proc/net/unix")).split("\n")
     )
@@ -135,7 +134,10 @@ def recorded(folder: Folder) -> list[Session]:
 
 
 def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Pruned]:
-    """Remove the sessions that this node recorded and that no process uses."""
+    """Remove the sessions that this node recorded and that no process uses.
+
+    From those that stay, remove the logs of dead workers.
+    """
     results: list[Pruned] = []
 
     def complain(fault: str) -> None:
@@ -143,21 +145,45 @@ def prune(folder: Folder, *, dry_run: bool, older_than: float = 0) -> list[Prune
 
     names = os.listdir(folder.sessions) if os.path.isdir(folder.sessions) else []
     for record in [f"{folder.sessions}/{name}" for name in sorted(names) if name.endswith(".json")]:
-        session = files.load(record, Session, complain)
-        if not session or time.time() - session.used < older_than:
+        if not (session := files.load(record, Session, complain)):
             continue
-        if os.path.lexists(session.path):
+        why = "it is too new" if time.time() - session.used < older_than else None
+        if not why and os.path.lexists(session.path):
             size, why = _size(session.path), _why_keep(session)
             why = why or (None if dry_run else _remove(session.path))
             removed = not (why or dry_run)
             results.append(Pruned(session.path, size, removed, why))
+        if why and _is_session(session.path):
+            results += _prune_logs(session, dry_run, older_than)
         if not (dry_run or os.path.lexists(session.path)):
             records.remove(record)
     return results
 
 
+def _prune_logs(session: Session, dry_run: bool, older_than: float) -> list[Pruned]:
+    if not (logs := dead_logs.find(session.path, older_than)):
+        return []
+    # A PID says nothing of a worker on another machine or in another container. Each node of the
+    # session has sockets in it, so none is out of sight if all are ours or are bound here.
+    bound = sockets_bound_by([process.pid for process in procfs.scan()], session.path)
+    if _foreign_socket(replace(session, sockets=session.sockets | bound)):
+        return []
+    why = None
+    for log in () if dry_run else logs:
+        try:
+            dead_logs.remove(log)
+        except OSError as error:
+            why = f"cannot remove {log.path}: {error.strerror}"
+    size, workers = sum(log.bytes for log in logs), len({log.pid for log in logs})
+    return [Pruned(f"{session.path}/logs", size, not (why or dry_run), why, workers)]
+
+
+def _is_session(path: str) -> bool:
+    return not os.path.islink(path) and os.path.basename(path).startswith("session_")
+
+
 def _why_keep(session: Session) -> str | None:
-    if os.path.islink(session.path) or not os.path.basename(session.path).startswith("session_"):
+    if not _is_session(session.path):
         return "it is not a session folder"
     for process in procfs.scan():
         if process.pid != os.getpid() and _uses(process, session.path):
@@ -170,15 +196,10 @@ def _why_keep(session: Session) -> str | None:
 def _uses(process: procfs.Process, session: str) -> bool:
     if any(session in word for word in procfs.argv(process)):
         return True
-    base, real = f"/proc/{process.pid}", os.path.realpath(session)
-    links = [f"{base}/cwd"]
+    real, paths = os.path.realpath(session), descriptors.targets(process.pid)
     with contextlib.suppress(OSError):
-        links += [f"{base}/fd/{fd}" for fd in os.listdir(f"{base}/fd")]
-    for link in links:
-        with contextlib.suppress(OSError):
-            if f"{os.readlink(link)}/".startswith(f"{real}/"):
-                return True
-    return False
+        paths.add(os.readlink(f"/proc/{process.pid}/cwd"))
+    return any(f"{path}/".startswith(f"{real}/") for path in paths)
 
 
 def _remove(session: str) -> str | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from nodectl.core import text
 from nodectl.core.ray import exits, health
 from nodectl.core.ray_state import RayState, StoreUsage
 from nodectl.core.service import Service
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from nodectl.ray.run import RayRun
     from nodectl.ray.settings import Settings
 
-_PRUNE_EVERY = 3600.0
+_SHORTEST_PAUSE = 60.0
+_LONGEST_PAUSE = 3600.0
 
 
 class CheckStatus(Struct, frozen=True):
@@ -111,7 +113,7 @@ class RayObserver(Observer):
         return bool(ray and ray.state.joined and ray.spec.retention is not None)
 
     async def _prune(self) -> None:
-        """Remove old sessions, and wait until that is due again."""
+        """Remove old sessions and logs, and wait until that is due again."""
         from nodectl.ray import leftovers
 
         ray, folder = self._run, self._engine.folder
@@ -120,8 +122,11 @@ class RayObserver(Observer):
             leftovers.prune, folder, dry_run=False, older_than=ray.spec.retention
         ):
             if session.removed:
-                ray.context.record("pruned", f"removed the old session {session.path}")
-        await self._engine.changes.until(lambda: self._run is not ray, _PRUNE_EVERY)
+                logs = f"the logs of {text.counted(session.workers, 'dead worker')} from"
+                what = logs if session.workers else "the old session"
+                ray.context.record("pruned", f"removed {what} {session.path}")
+        pause = min(max(ray.spec.retention, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        await self._engine.changes.until(lambda: self._run is not ray, pause)
 
     # Showing
 

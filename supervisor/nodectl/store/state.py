@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from nodectl.core.devices import Held
 from nodectl.core.node import Node
 from nodectl.core.ray.deaths import Ledger
 from nodectl.core.reports import Report
@@ -66,6 +67,10 @@ class State(Struct):
     alerts: AlertQueue = field(default_factory=AlertQueue)
     preempted: bool = False
     """A spot notice has been acted on."""
+    disks: dict[str, str | None] = {}
+    """By folder, the trouble with its disk that the history last told of."""
+    devices: dict[str, Held] = {}
+    """By service, the accelerators of its current or last run."""
 
 
 def read(folder: Folder) -> State | None:

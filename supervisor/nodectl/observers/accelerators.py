@@ -1,0 +1,138 @@
+"""Knows which processes hold which accelerators, and has a restart wait for their release."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from nodectl.core import devices as rules
+from nodectl.core import events as e
+from nodectl.core import text
+from nodectl.core.devices import Held, Holder
+from nodectl.core.ids import RunId
+from nodectl.engine import devices, processes
+from nodectl.engine.driver import RunContext
+from nodectl.engine.engine import Engine
+from nodectl.engine.keepers import KeeperHandle
+from nodectl.engine.observers import Observer
+from nodectl.engine.processes import Row
+from nodectl.host import procfs
+from nodectl.observers.gpu_memory import GpuMemory
+from nodectl.observers.sideline import Sideline
+from nodectl.store.history import Event
+
+T = TypeVar("T")
+
+RELEASE_WITHIN = 10.0
+_ASK_AGAIN_AFTER = 0.25
+_SCAN_WITHIN = 2.0
+_FRESH_FOR = 2.0
+_SHORTEST_PAUSE = 5.0
+_IDLE_SHARE = 0.0003
+_BUSY_SHARE = 0.02
+"""Of a core: for the looks of an idle node, and for those that events call for."""
+
+
+class Accelerators(Observer):
+    name = "the watch on accelerators"
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._sideline = Sideline()
+        self._memory = GpuMemory(engine)
+        self._due = asyncio.Event()
+
+    async def _scan(self, work: Callable[[], T], default: T) -> T:
+        with contextlib.suppress(TimeoutError):
+            return await self._sideline.call(work, _SCAN_WITHIN)
+        return default
+
+    # What each run holds
+
+    def on_event(self, event: Event) -> None:
+        if event.kind in ("ready", "unready", "request"):
+            self._due.set()
+
+    async def run(self) -> None:
+        while True:
+            self._due.clear()
+            cost = 0.0
+            if present := devices.present():
+                keepers = {r.run: r.context.keeper for r in self._engine.runners.values()}
+                nothing = dict[RunId, list[Holder]](), 0.0
+                found, cost = await self._scan(partial(_holders_by_run, keepers, present), nothing)
+                for run, holders in found.items():
+                    self._note(run, keepers[run], holders)
+            await asyncio.sleep(cost / _BUSY_SHARE)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), max(_SHORTEST_PAUSE, cost / _IDLE_SHARE))
+
+    def _note(self, run: RunId, keeper: KeeperHandle, holders: list[Holder]) -> None:
+        if not (holders and keeper.identity):
+            return
+        known = self._engine.state.devices
+        earlier = known.get(run.service)
+        held = earlier if earlier and earlier.run == run.number else None
+        known[run.service] = (held or Held(run.number, keeper.identity[1])).plus(holders)
+        if known[run.service] != earlier:
+            self._engine.storage.touch()
+
+    # Restarting
+
+    async def before_launch(self, context: RunContext) -> None:
+        if not (held := self._engine.state.devices.get(context.run.service)):
+            return
+        while faults := await self._unreleased(held):
+            why = text.listing(faults, 3)
+            if time.monotonic() >= context.service.began + RELEASE_WITHIN:
+                context.record("warning", f"starts after {RELEASE_WITHIN:.0f}s although {why}")
+                break
+            context.post(e.Delayed(context.run, f"waits for its accelerators: {why}"))
+            await asyncio.sleep(_ASK_AGAIN_AFTER)
+        self._engine.state.devices.pop(context.run.service, None)
+
+    async def _unreleased(self, held: Held) -> list[str]:
+        engine = self._engine
+        keepers = [runner.context.keeper for runner in engine.runners.values()]
+        keepers += [helper.keeper for helper in engine.helpers.running()]
+        roots = [keeper.identity[0] for keeper in keepers if keeper.identity]
+        strangers = await self._scan(
+            lambda: devices.strangers(procfs.scan(), roots, set(held.devices)), list[Holder]()
+        )
+        if faults := rules.unreleased(held, strangers, {}):
+            return faults
+        memory = await self._memory.read(0) if _has_nvidia(held.devices) else {}
+        return rules.unreleased(held, [], memory)
+
+    # Showing
+
+    async def describe(self, rows: Sequence[Row]) -> None:
+        if not (present := devices.present()):
+            return
+        every = await self._scan(lambda: devices.holders(procfs.scan(), present), list[Holder]())
+        held = {holder.pid: holder.devices for holder in every}
+        for row in rows:
+            row.devices = dict.fromkeys(held.get(row.pid, ()))
+        if _has_nvidia([name for row in rows for name in row.devices]):
+            memory = await self._memory.read(_FRESH_FOR)
+            memory = rules.believable(memory, every, devices.sees_host_pids())
+            for row in rows:
+                row.devices = {name: memory.get(name, {}).get(row.pid) for name in row.devices}
+
+
+def _has_nvidia(names: Sequence[str]) -> bool:
+    return any(name.startswith("nvidia") for name in names)
+
+
+def _holders_by_run(
+    keepers: Mapping[RunId, KeeperHandle], present: set[str]
+) -> tuple[dict[RunId, list[Holder]], float]:
+    """Also return the CPU time that it took."""
+    began, children = time.thread_time(), procfs.by_parent(procfs.scan())
+    found = {
+        run: devices.holders(processes.members(keeper, children), present)
+        for run, keeper in keepers.items()
+    }
+    return found, time.thread_time() - began

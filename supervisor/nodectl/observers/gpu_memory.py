@@ -1,0 +1,52 @@
+"""Gets the figures of `nvml.py`, without ever waiting long for them."""
+
+import asyncio
+import contextlib
+import importlib.util
+import math
+import os
+import sys
+import time
+
+import msgspec
+
+from nodectl.core.devices import Memory
+from nodectl.core.ids import RunId
+from nodectl.engine.engine import Engine
+
+_PATIENCE = 1.5
+_KILL_AFTER = 10.0
+_STALE_AFTER = 5.0
+
+
+class GpuMemory:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._asking: asyncio.Task[None] | None = None
+        self._asked_at = self._answered_at = -math.inf
+        self._answer: Memory = {}
+
+    async def read(self, fresh_for: float) -> Memory:
+        """Return NVML's answer, or nothing. It is asked again if that is older than `fresh_for`.
+
+        While one helper is stuck in the driver, no other is started and nobody waits.
+        """
+        now, idle = time.monotonic(), not self._asking or self._asking.done()
+        if idle and now >= self._answered_at + fresh_for and importlib.util.find_spec("pynvml"):
+            self._asked_at, self._answer = now, self._answer if fresh_for else {}
+            self._asking = asyncio.create_task(self._ask())
+        if self._asking:
+            await asyncio.wait([self._asking], timeout=max(self._asked_at + _PATIENCE - now, 0))
+        return self._answer if time.monotonic() < self._answered_at + _STALE_AFTER else {}
+
+    async def _ask(self) -> None:
+        engine, run = self._engine, RunId("", 0, f"nvml{os.urandom(3).hex()}")
+        argv = [sys.executable, "-P", "-m", "nodectl.observers.nvml"]
+        request = engine.keepers.request(run, argv=argv)
+        helper = engine.helpers.start(run, request, time.monotonic() + _KILL_AFTER)
+        result = await helper.result()
+        engine.helpers.dismiss(helper)
+        self._answer, self._answered_at = {}, time.monotonic()
+        with contextlib.suppress(msgspec.DecodeError):
+            last_line = result.output.strip().rpartition("\n")[2]
+            self._answer = msgspec.json.decode(last_line, type=dict[str, dict[int, int | None]])

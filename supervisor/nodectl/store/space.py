@@ -1,0 +1,65 @@
+"""Measures a disk, and finds what fills it. On a hung disk, these calls never return."""
+
+import contextlib
+import heapq
+import os
+import stat
+import time
+from collections.abc import Collection
+
+from nodectl.core.disks import Space, Survey, User
+
+_NAMED = 3
+_DEEPEST = 32
+
+
+def measure(path: str) -> Space:
+    """Measure the disk that has this folder, or will have it once it is made."""
+    try:
+        found, device = os.statvfs(path), os.stat(path).st_dev
+    except FileNotFoundError:
+        return measure(os.path.dirname(os.path.abspath(path)))
+    return Space(
+        device,
+        used=(found.f_blocks - found.f_bfree) * found.f_frsize,
+        free=found.f_bavail * found.f_frsize,
+        used_inodes=max(found.f_files - found.f_ffree, 0),
+        free_inodes=found.f_favail,
+    )
+
+
+def survey(paths: Collection[str], space: Space, seconds: float) -> Survey:
+    """Find the largest users in these folders, counting for at most that long."""
+    deadline = time.monotonic() + seconds
+
+    def inside(folder: str, depth: int) -> Survey:
+        total, users = 0, list[User]()
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if time.monotonic() > deadline:
+                    break
+                with contextlib.suppress(OSError):
+                    one = weigh(entry, depth)
+                    total, users = total + one.total, heapq.nlargest(_NAMED, [*users, *one.largest])
+        return Survey(total, users)
+
+    def weigh(entry: os.DirEntry[str], depth: int) -> Survey:
+        status = entry.stat(follow_symlinks=False)
+        if status.st_dev != space.device and stat.S_ISDIR(status.st_mode):
+            return Survey(0, [])
+        total = 1 if space.lacks_inodes else status.st_blocks * 512
+        if stat.S_ISDIR(status.st_mode) and depth < _DEEPEST:
+            below = inside(entry.path, depth + 1)
+            total += below.total
+            # A folder is named itself, unless a few things in it explain its size.
+            if sum(user.amount for user in below.largest) >= 0.8 * total:
+                return Survey(total, below.largest)
+        return Survey(total, [User(total, entry.path)])
+
+    real = {os.path.realpath(path) for path in paths}
+    outer = [p for p in real if not any(p != q and os.path.commonpath([p, q]) == q for q in real)]
+    each = [inside(path, 0) for path in outer]
+    total = sum(one.total for one in each)
+    largest = heapq.nlargest(_NAMED, (user for one in each for user in one.largest))
+    named = [user for user in largest if user.amount > total / 100]
+    return Survey(total, named or largest[: bool(total)], time.monotonic() <= deadline)
