@@ -9,15 +9,16 @@ from nodectl.core import order
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopRequest
 from nodectl.core.service import Phase, Service, step
-from nodectl.core.spec import ServiceSpec, Stop
+from nodectl.core.spec import Hooks, ServiceSpec, Stop
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "architecture.md"
 BEGIN = "<!-- Written by `make generated`. -->\n"
 END = "<!-- End of what is generated. -->\n"
 
 SPECS = [
-    ServiceSpec("a", "a", ("a",), restart=restart, stop=Stop(drain=("drain",)))
+    ServiceSpec("a", "a", ("a",), restart=restart, stop=Stop(drain=("drain",)), hooks=hooks)
     for restart in ("on-failure", "never")
+    for hooks in (Hooks(), Hooks(("before",), ("after",)))
 ]
 EXITS = [Exit(Kind.FINISHED, "", 0), Exit(Kind.CRASHED, "", 1)]
 REQUESTS = [StopRequest(""), StopRequest("", drain=False), StopRequest("", grace=0)]
@@ -32,7 +33,7 @@ def moves(service, now):
         e.Unblocked(),
         *(e.StopPlanned(one, "") for one in orders),
         *(e.Ended(run, ended) for ended in EXITS),
-        *(kind(run) for kind in (e.Prepared, e.BecameReady, e.Drained)),
+        *(kind(run) for kind in (e.Prepared, e.BecameReady, e.Drained, e.CleanedUp)),
     ]
     if service.phase in (Phase.TERMINATING, Phase.KILLING):  # The engine posts `Ended` first.
         events.append(e.Emptied(run))
@@ -44,8 +45,8 @@ def moves(service, now):
 def shape(service):
     """What tells states apart, once counters and times are left out."""
     stop = service.stop_plan and bool(service.stop_plan.drain_for)
-    flags = (service.wanted, service.preparing, service.again, service.survived)
-    return service.spec.restart, service.phase, stop, service.exit, flags
+    flags = (service.wanted, service.preparing, service.again, service.survived, service.cleaning)
+    return service.spec.restart, service.spec.hooks, service.phase, stop, service.exit, flags
 
 
 def edges():

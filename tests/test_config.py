@@ -170,6 +170,11 @@ def test_every_key_of_a_service(config):
     )
 
 
+@pytest.mark.parametrize("pattern", [r"python.*(-\w+)? serve$", r"(c\+\+)+", "([*+])+", "a{2}"])
+def test_a_pattern_whose_repeats_are_not_nested_is_taken(config, pattern):
+    assert config.service(A + f"live.process = '{pattern}'").live.target == (pattern,)
+
+
 def test_a_user_brings_a_home(config):
     me = pwd.getpwuid(os.geteuid())
     for user in (me.pw_name, me.pw_uid):
@@ -388,6 +393,18 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         ("[node]\nlog.size = 5\n" + A, 'node.log: "size" must be 1 KiB or more'),
         (A + "ready = { tcp = 1, notify = true }", "needs exactly one of"),
         (A + "ready = {}", "needs exactly one of"),
+        (A + "ready = { after = 1, interval = 1 }", "needs exactly one of"),
+        (A + "live = { tcp = 1, after = 1 }", 'unknown key "after"'),
+        (A + "ready.after = 5\nstart_timeout = 5", 'must be longer than "ready.after"'),
+        (A + 'type = "oneshot"\nready.after = 0', "takes no probe"),
+        (A + "live.process = 'Engine(Core'", "is not a regular expression: missing )"),
+        (A + "live.process = '*Engine'", "is not a regular expression: nothing to repeat"),
+        (A + "live.process = '(a+)+b'", "could run for ever"),
+        (A + "live.process = '((\\w* ))*b'", "could run for ever"),
+        (A + "live.process = 'a{999999999}'", "could run for ever"),
+        (A + "live.process = 'a|'", "tells no processes apart"),
+        (A + f"live.process = '{'(' * 200}'", "is not a regular expression"),
+        (A + f"live.process = '{'a' * 201}'", "is longer than 200 characters"),
         (A + "ready.tcp = 0", "nothing can listen on port 0"),
         (A + 'ready.http = "localhost:80"', "is not a URL"),
         (A + 'ready.http = "http://h:port/"', "is not a URL"),
@@ -639,6 +656,7 @@ def documented(heading):
 def test_the_reference_has_every_key_and_no_other():
     shared = documented("Keys of services and of Ray")
     probes = {f"{use}.{key}" for use in ("ready", "live") for key in documented("Probes")}
+    probes.remove("live.after")
     tables = {
         "node": documented("`[node]`"),
         "services.NAME": documented("`[services.NAME]`") | shared | probes,

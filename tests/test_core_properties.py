@@ -16,7 +16,7 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.service import LADDER, UP, Phase
-from nodectl.core.spec import Backoff, ServiceSpec, Stop
+from nodectl.core.spec import Backoff, Hooks, ServiceSpec, Stop
 
 GROUPS = "abcd"
 EXITS = [
@@ -59,6 +59,11 @@ def random_specs(random):
                 drain=random.choice([(), ("drain",)]),
                 drain_timeout=random.choice([0.0, 2.0, 30.0]),
             ),
+            "hooks": Hooks(
+                *(random.choice([(), (), ("hook",)]) for _ in range(2)), random.choice([0.5, 30.0])
+            ),
+            "start_timeout": random.choice([None, None, 5.0]),
+            "autostart": random.random() < 0.9,
         }
         names = random.choice([[group]] * 4 + [[f"{group}.0"], [f"{group}.0", f"{group}.1"]])
         specs += [ServiceSpec(name, **shared) for name in names]
@@ -75,8 +80,11 @@ class World:
         self.preparing = {}
         self.alive = {}
         """By service, the run that has a process."""
+        self.cleaning = set()
+        """The runs of `alive` whose only process is the `after_stop` hook."""
         self.ready = set()
         self.numbered = set()
+        self.hooked = set()
         self.forbidden = set()
         self.shut = False
         self.deadlines = {}
@@ -116,7 +124,7 @@ class World:
 
     def expect_ends(self, names, request):
         for name in self.alive.keys() & names:
-            kill_at = self.node.services[name].stop_plan.kill_at
+            kill_at = self.node.services[name].stop_plan.end_at
             assert request.grace is None or kill_at <= self.now + request.grace
 
     # What happens
@@ -142,7 +150,7 @@ class World:
     def became_ready(self, run):
         if self.node.services[run.service].spec.type == "oneshot":
             self.post(e.Ended(run, EXITS[0]))
-            self.emptied(run)
+            self.gone(run)
         else:
             self.ready.add(run.service)
             self.post(e.BecameReady(run))
@@ -153,8 +161,15 @@ class World:
 
     def emptied(self, run):
         del self.alive[run.service]
-        self.post(e.Emptied(run))
-        assert self.reports[run] == 1
+        self.post(e.CleanedUp(run) if run in self.cleaning else e.Emptied(run))
+        assert self.reports[run] == (
+            run.service not in self.alive or self.alive[run.service] != run
+        )
+
+    def gone(self, run):
+        """Its last process ends, and so does the hook that follows."""
+        while self.alive.get(run.service) == run:
+            self.emptied(run)
 
     def settle(self):
         """Let everything that can start become ready."""
@@ -248,6 +263,9 @@ class World:
             self.perform(effect, before)
         self.shut |= self.node.shutdown is not None
         self.check_state()
+        for effect in outcome.effects:
+            if isinstance(effect, e.GiveUp):
+                self.post(e.Ended(effect.run, effect.exit))
 
     def perform(self, effect, before):
         run, name = effect.run, effect.run.service
@@ -262,10 +280,12 @@ class World:
                 needed = {other.name for other in self.config if other.group in spec.after}
                 assert needed <= self.ready, "started before what it comes after was ready"
                 self.numbered.add(run)
+                self.hooked |= {run} if spec.hooks.before_start else set()
                 self.preparing[name] = run
                 self.ready.discard(name)
             case e.Abandon():
                 assert self.preparing.pop(name) == run
+                assert run not in self.hooked, "abandoned while its hook may run"
             case e.Launch():
                 assert self.preparing.pop(name) == run
                 self.alive[name] = run
@@ -279,7 +299,22 @@ class World:
                 self.ready.discard(name)
                 if ended.kind is Kind.FINISHED and before.services[name].spec.type == "oneshot":
                     self.ready.add(name)
+            case e.GiveUp():
+                assert not before.services[name].ready
+            case e.CleanUp(plan=plan):
+                if run not in self.cleaning:
+                    assert name not in self.alive, "the hook runs while a process lives"
+                    self.preparing.pop(name, None)
+                    self.survivors.discard(run)
+                    self.ready.discard(name)
+                    self.cleaning.add(run)
+                    self.signalled.add(run)
+                    self.alive[name], self.deadlines[run] = run, math.inf
+                if self.deadlines[run] > self.now:
+                    self.deadlines[run] = min(self.deadlines[run], max(plan.hook_kill_at, self.now))
             case e.ArmDeadlines() | e.Drain() | e.Terminate() | e.Kill():
+                if self.preparing.get(name) == run:  # Stopped during its `before_start` hook.
+                    self.alive[name] = self.preparing.pop(name)
                 assert self.alive[name] == run
                 self.note_stop(effect)
 
@@ -340,10 +375,10 @@ def test_the_invariants_hold_whatever_happens(seed):
     for _ in range(80):
         world.act(random, configs)
     world.shut_down(StopRequest("test"))
-    world.wait(len(GROUPS) * 130)
+    world.wait(len(GROUPS) * 160)
     assert world.node.over
     for run in list(world.alive.values()):
-        world.emptied(run)
+        world.gone(run)
     assert {service.phase for service in world.node.services.values()} <= {Phase.STOPPED}
 
 
@@ -364,7 +399,9 @@ def test_a_stop_goes_in_reverse_order_and_within_the_longest_stop(seed):
             phase = world.node.services[name].phase
             later = [group[other] for other in world.alive]
             assert phase in UP or group[name] not in order.needed_by(later, after)
-            if phase is Phase.KILLING or (phase is Phase.TERMINATING and random.random() < 0.1):
+            if phase is Phase.KILLING or (
+                phase in LADDER - {Phase.DRAINING} and random.random() < 0.1
+            ):
                 world.emptied(run)
             elif phase is Phase.DRAINING and random.random() < 0.1:
                 world.post(e.Drained(run))
@@ -390,7 +427,7 @@ def test_a_stop_goes_in_reverse_order_and_within_the_longest_stop(seed):
 @example(2998)  # The order changes under a stop.
 def test_after_any_reloads_the_node_runs_the_last_config(seed):
     random = Random(seed)
-    plain = {"essential": False, "type": "simple"}
+    plain = {"essential": False, "type": "simple", "autostart": True, "start_timeout": None}
     configs = [
         tuple(msgspec.structs.replace(spec, **plain) for spec in random_specs(random))
         for _ in range(3)
@@ -406,7 +443,7 @@ def test_after_any_reloads_the_node_runs_the_last_config(seed):
                 world.emptied(run)
     world.wait(1000)
     for run in list(world.survivors & set(world.alive.values())):
-        world.emptied(run)
+        world.gone(run)
     world.settle()
     running = {name: s.spec for name, s in world.node.services.items() if s.ready}
     assert running == {spec.name: spec for spec in world.config}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from nodectl.core.order import StopRequest
-from nodectl.core.spec import Probe, ServiceSpec, Stop, Timing
+from nodectl.core.spec import Hooks, Probe, ServiceSpec, Stop, Timing
 from simulation import simulated
 from test_core_properties import seeded
 
@@ -33,6 +33,7 @@ def random_specs(random):
             live=None if kind == "oneshot" else probes[1],
             after=tuple(other.name for other in specs if random.random() < 0.3),
             stop=Stop(timeout=2.6, drain=random.choice([(), ("drain",)]), drain_timeout=6.5),
+            hooks=Hooks(*(random.choice([(), (), ("hook",)]) for _ in range(2)), timeout=1e6),
         )
         specs.append(replace(spec, backoff=replace(spec.backoff, first=0.01, max=0.01)))
     return tuple(specs)
@@ -135,3 +136,30 @@ def test_a_drain_command_that_failed_unwatched_is_reported_though_the_service_is
         assert fault == "the drain command exited with code 7: said 7"
         assert world.spawned == ["a@1", "a@1+drain"]
         assert not list((tmp_path / "runs").iterdir())
+
+
+def test_start_timeout_and_the_timeouts_of_hooks_do_not_begin_again_with_a_new_daemon(tmp_path):
+    hooks = Hooks(("before",), ("after",), timeout=6.0)
+    spec = ServiceSpec(
+        "a", "a", ("polite",), ready=PROBE, start_timeout=10.0, hooks=hooks, restart="never"
+    )
+
+    def wait_through_a_replacement(seconds):
+        world.wait(seconds / 2)
+        world.kill_daemon()
+        world.start_daemon()
+        world.wait(seconds / 2)
+
+    with simulated(tmp_path, (spec,)) as world:
+        wait_through_a_replacement(5)
+        world.keepers["a@1+before_start"].exit(0)
+        wait_through_a_replacement(9.5)
+        assert world.running() == ["a@1", "a@1+ready"]
+        world.wait(1)
+        wait_through_a_replacement(5)
+        assert world.running() == ["a@1+after_stop"]
+        world.wait(1)
+        report = world.engine.state.reports["a"]
+        assert report.exit.cause == "was not ready after its start_timeout of 10s"
+        assert report.hook_fault.startswith("the after_stop hook did not end in time")
+        assert world.spawned == ["a@1+before_start", "a@1", "a@1+ready", "a@1+after_stop"]

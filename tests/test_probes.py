@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import SLEEP, free_port, holds_for, python, shell, wait_for
+from harness import SLEEP, free_port, holds_for, python, running, shell, taking, wait_for
 
 QUICK = {"interval": 0.1, "timeout": 2, "failures": 2}
 
@@ -38,6 +38,15 @@ while not time.sleep(0.02):
     servicer.set("model", "SERVING" if os.path.exists("well") else "NOT_SERVING")
 """,
     "exec": "import time; time.sleep(300)",
+    "process": """
+import os, subprocess, time
+while not time.sleep(0.02):
+    if os.path.exists("well"):
+        with subprocess.Popen(["sleep", os.environ["PORT"]]) as engine:
+            while os.path.exists("well"):
+                time.sleep(0.02)
+            engine.kill()
+""",
     "notify": """
 import os, socket, time
 sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -52,6 +61,7 @@ TARGETS = {
     "tcp": "127.0.0.1:${PORT}",
     "grpc": "127.0.0.1:${PORT}/model",
     "exec": ["test", "-e", "well"],
+    "process": "^sleep ${PORT}$$",
     "notify": True,
 }
 
@@ -112,3 +122,33 @@ def test_liveness_is_not_asked_before_the_service_is_first_ready(node):
     node.configure(one=shell("sleep 300") | {"ready": never, "live": never})
     node("start", "--no-wait")
     holds_for(lambda: node.service("one")["last_exit"] is None, 1)
+
+
+def test_a_process_probe_sees_neither_a_stranger_nor_another_service(node):
+    ready = {"process": "^sleep 301", **QUICK}
+    with running("sleep", "301"):
+        node.configure(
+            other=["sleep", "301"], one={"command": SLEEP, "ready": ready, "after": "other"}
+        )
+        node("start", "--no-wait")
+        node.wait("one", detail='process probe: none of its processes matches "^sleep 301"')
+
+
+def test_a_pattern_that_proves_too_slow_is_reported_and_restarts_nothing(node):
+    live = {"process": r"(a|aa|\w)*\1b$", **QUICK, "failures": 1}
+    node.start(one={"command": [*python(SERVERS["exec"]), "a" * 5000 + " b"], "live": live})
+    [warning] = wait_for(lambda: node.status()["warnings"])
+    assert "takes too long on the command line of pid" in warning
+    [report] = node.json("stop")["services"]
+    assert (report["run"], report["exit"]["kind"]) == (1, "stopped")
+
+
+@pytest.mark.slow
+def test_a_run_that_dies_before_ready_after_was_never_ready(node):
+    ready = {"after": 300, "exec": ["true"]}
+    node.configure(one=shell("sleep 0.6; exit 3") | {"ready": ready})
+    assert "one: exited with code 3" in node("start", code=1).stderr
+    assert not node.events("ready")
+    assert node.events("exit")[0]["never_ready"] == "it has not yet lived for 5m"
+    with taking(at_least=1.5, at_most=30):
+        node.start(one={"command": SLEEP, "ready": {"after": 1.5}})

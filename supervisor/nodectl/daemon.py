@@ -56,6 +56,7 @@ _LATER_MODULES = ("nodectl.api.servers", "nodectl.config.containment", "nodectl.
 """Imported after the first launches, and not on first use: the installation may change."""
 _GRPC_MODULES = ("nodectl.api.grpc_service", "nodectl.engine.network_probes")
 _OPTIONAL_MODULES = (
+    "nodectl.engine.process_probe",
     "nodectl.ray.driver",
     "nodectl.ray.nodes",
     "nodectl.ray.workers",

@@ -82,7 +82,8 @@ def deadline(service: Service) -> str:
     """What happens to a service next and when, or "" if it has no timer."""
     if service["seconds_left"] is None or service["state"] == "killing":
         return ""
-    what = {"backoff": "restart", "terminating": "SIGKILL"}.get(service["state"], "signal")
+    next_steps = {"backoff": "restart", "terminating": "SIGKILL", "cleaning": "SIGKILL"}
+    what = next_steps.get(service["state"], "signal")
     return f"{what} in {text.duration(service['seconds_left'])}"
 
 
@@ -205,7 +206,12 @@ def ladder(report: Ending) -> str:
         named = [describe.process(one) for one in report["killed"]]
         more = f"; and {len(named) - 8} more, see -v" if len(named) > 8 else ""
         words.append(f"killed {report['killed_count']} ({'; '.join(named[:8])}{more})")
-    return " · ".join(words) or report["exit"]["cause"]
+    return " · ".join([*(words or [report["exit"]["cause"]]), *aftermath(report)])
+
+
+def aftermath(report: Ending) -> list[str]:
+    """What went wrong after a run's last process was gone."""
+    return [report["hook_fault"]] if "hook_fault" in report else []
 
 
 def stop_report(reports: Sequence[Report]) -> list[str]:

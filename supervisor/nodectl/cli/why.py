@@ -96,6 +96,8 @@ def _ending_in_words(subject: str, end: PastEnding) -> list[str]:
     lines = [f"{subject}{end['exit']['cause']}", _when(end["time"])]
     if end["terminated"] or end["killed_count"] or "draining" in end["steps"]:
         lines.append(f"  {render.ladder(end)}")
+    else:
+        lines += [f"  {words}" for words in render.aftermath(end)]
     lines += [f"  it was never ready: {end['never_ready']}"] if end["never_ready"] else []
     lines += [f"  SURVIVED {render.stuck(process)}" for process in end["survivors"]]
     lines += [f"  NOT PROVED: {end['unproved']}"] if end["unproved"] else []

@@ -166,9 +166,10 @@ def _check_together(
                 source.fault(key, f'no service is named "{earlier}"{source.hint(earlier, after)}')
             elif earlier in last:
                 source.fault(key, f'"{earlier}" is an essential oneshot, so it ends the node')
-        # A missing program or folder is a fault only for a required service with no `after`: an
-        # earlier service could still create it. Of hooks, such as "ready.exec", `check` only warns.
-        certain = spec.command and spec.required and not spec.after
+        # A missing program or folder is a fault only for a required service that starts first:
+        # whatever runs earlier could create it. Of helpers, such as probes, `check` only warns.
+        first = spec.autostart and not (spec.after or spec.hooks.before_start)
+        certain = spec.command and spec.required and first
         if certain and (fault := services.missing(spec, invocation.env)) and "." not in fault[0]:
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
     if cycle := order.cycle(after):
@@ -187,7 +188,7 @@ def _command(root: Table, others: list[ServiceSpec], invocation: Invocation) -> 
         command=invocation.command,
         directory=invocation.cwd,
         attached=True,
-        after=tuple(dict.fromkeys(other.group for other in others if other.required)),
+        after=tuple(dict.fromkeys(o.group for o in others if o.required and o.autostart)),
         essential=True,
         restart="never",
     )

@@ -25,12 +25,14 @@ def read_probe(service: Table, key: str, scope: Scope, hook: Words) -> Probe | N
         "tcp": scope.expanded(lambda value: (_address(value),)),
         "grpc": scope.expanded(_grpc_target),
         "exec": hook,
+        "process": scope.expanded(_pattern),
         "notify": scope.expanded(_notify),
     }
     targets = {kind: source.get(kind, parse, ()) for kind, parse in parsers.items()}
     timing = read_timing(source, scope, _TIMINGS[key])
     kinds = [kind for kind in targets if kind in source.data]
-    if isinstance(service.data.get(key), dict) and len(kinds) != 1:
+    only_after = key == "ready" and source.data.keys() == {"after"}
+    if isinstance(service.data.get(key), dict) and len(kinds) != 1 and not only_after:
         source.fault("", f"needs exactly one of {', '.join(parsers)}")
     return Probe(kinds[0], targets[kinds[0]], timing) if kinds else None
 
@@ -68,6 +70,12 @@ def _url(value: object) -> tuple[str, ...]:
 def _grpc_target(value: object) -> tuple[str, ...]:
     address, _, service = table.scalar(value).strip().partition("/")
     return _address(address), service
+
+
+def _pattern(value: object) -> tuple[str, ...]:
+    from nodectl.core import patterns  # Few configs need its library.
+
+    return (patterns.checked(table.string(value)),)
 
 
 def _notify(value: object) -> tuple[str, ...]:

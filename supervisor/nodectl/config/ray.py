@@ -62,6 +62,7 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
         type="forking",
         ray=ray,
         stop=_stop(source.table("stop"), scope),
+        hooks=services.read_hooks(source.table("hooks"), scope, scope.command),
     )
 
 

@@ -15,6 +15,7 @@ from nodectl.core import units
 from nodectl.core.spec import (
     Account,
     Backoff,
+    Hooks,
     LogCap,
     Orphans,
     RestartPolicy,
@@ -31,7 +32,7 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
     command = _script if shell else scope.command
 
     def hook(value: object) -> tuple[str, ...]:
-        """Parse a drain or probe command. With `shell = true`, a string is a script."""
+        """Parse a hook, or a drain or probe command. With `shell = true`, a string is a script."""
         return scope.command(value) if isinstance(value, list) else command(value)
 
     if "command" not in source.data:
@@ -41,13 +42,17 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
         command=source.get("command", command, ()),
         type=source.get("type", scope.expanded(table.choice(get_args(ServiceType))), "simple"),
         ready=probes.read_probe(source, "ready", scope, hook),
+        ready_after=source.table("ready").get("after", scope.expanded(units.duration)),
         live=probes.read_probe(source, "live", scope, hook),
         stop=_stop(source.table("stop"), scope, hook),
+        hooks=read_hooks(source.table("hooks"), scope, hook),
     )
     if spec.type == "forking" and spec.orphans == "stop":
         source.fault("orphans", "a forking service has none: all of its processes are its own")
+    if spec.start_timeout and spec.start_timeout <= (spec.ready_after or 0):
+        source.fault("start_timeout", 'must be longer than "ready.after"')
     if spec.type == "oneshot":
-        if spec.ready or spec.live:
+        if spec.ready or spec.live or spec.ready_after is not None:
             source.fault("type", "a oneshot is ready once it has exited 0, so it takes no probe")
         if spec.restart == "always":
             source.fault("restart", 'a oneshot runs once, so it cannot be "always"')
@@ -83,6 +88,8 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
         restart=source.get("restart", policy, "never" if essential else "on-failure"),
         backoff=_backoff(source.table("backoff"), scope),
         orphans=source.get("orphans", scope.expanded(table.choice(get_args(Orphans))), "warn"),
+        start_timeout=source.get("start_timeout", scope.expanded(table.positive)),
+        autostart=source.get("autostart", scope.expanded(table.boolean), True),
     )
     grace = source.get("orphan_grace", scope.expanded(units.duration), spec.orphan_grace)
     spec = replace(spec, orphan_grace=grace)
@@ -98,6 +105,8 @@ def missing(spec: ServiceSpec, env: Mapping[str, str]) -> tuple[str, str] | None
     hooks = {"ready.exec": spec.ready, "live.exec": spec.live}
     commands = {key: p.target for key, p in hooks.items() if p and p.kind == "exec"}
     commands = {"command": spec.command, **commands, "stop.drain": spec.stop.drain}
+    commands |= {"hooks.before_start": spec.hooks.before_start}
+    commands |= {"hooks.after_stop": spec.hooks.after_stop}
     faults = ((key, argv and _not_runnable(argv[0], spec, env)) for key, argv in commands.items())
     return next(((key, fault) for key, fault in faults if fault), None)
 
@@ -183,6 +192,14 @@ def _backoff(source: Table, scope: Scope) -> Backoff:
     if "first" in source.data and backoff.first > backoff.max:
         source.fault("first", 'is longer than "max"')
     return backoff
+
+
+def read_hooks(source: Table, scope: Scope, command: probes.Words) -> Hooks:
+    return Hooks(
+        before_start=source.get("before_start", command, ()),
+        after_stop=source.get("after_stop", command, ()),
+        timeout=source.get("timeout", scope.expanded(table.positive), Hooks().timeout),
+    )
 
 
 def read_stop_times(source: Table, scope: Scope) -> Stop:

@@ -60,6 +60,10 @@ class Emptied(RunEvent, frozen=True):
     """No process of the run is left."""
 
 
+class CleanedUp(RunEvent, frozen=True):
+    """No process of the run's `after_stop` hook is left."""
+
+
 class Discovered(Struct, frozen=True):
     """A keeper holds a later run than the stored state knew of."""
 
@@ -105,7 +109,14 @@ class Unblocked(Struct, frozen=True):
     """From the node to one service: it need not wait for others to start or to stop."""
 
 
-ServiceEvent = RunEvent | Discovered | TimePassed | Resumed | StartAsked | StopPlanned | Unblocked
+class Reconfigured(Struct, frozen=True):
+    """From the node to one service: go on with this spec."""
+
+    spec: ServiceSpec
+
+
+FromNode = StopPlanned | Unblocked | Reconfigured
+ServiceEvent = RunEvent | Discovered | TimePassed | Resumed | StartAsked | FromNode
 NodeEvent = (
     RunEvent | Discovered | TimePassed | Resumed | StartAsked | StopAsked | ShutdownAsked | Reloaded
 )
@@ -125,6 +136,12 @@ class Abandon(Effect, frozen=True):
 
 class Launch(Effect, frozen=True):
     """Start the run's first process. Answered, when its last one is gone, by `Emptied`."""
+
+
+class GiveUp(Effect, frozen=True):
+    """Save the evidence of a run that lives but does not work. Answered by `Ended`."""
+
+    exit: Exit
 
 
 class ArmDeadlines(Effect, frozen=True):
@@ -147,6 +164,13 @@ class Terminate(Effect, frozen=True):
 
 class Kill(Effect, frozen=True):
     """Send SIGKILL until no process is left."""
+
+
+class CleanUp(Effect, frozen=True):
+    """Run the `after_stop` hook, unless it has been started. Answered by `CleanedUp`."""
+
+    plan: StopPlan
+    exit: Exit
 
 
 class Report(Effect, frozen=True):

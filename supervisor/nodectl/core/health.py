@@ -34,7 +34,8 @@ def of(node: Node, runs: Runs, other_warnings: Iterable[str]) -> Health:
             groups.setdefault(service.spec.group, []).append(name)
             groups[name] = groups.get(name) or [name]
     unready = [s for s in node.services.values() if not (s.ready or s.retired or s.spec.attached)]
-    blocking = reasons(node, runs, [s for s in unready if s.spec.required])
+    expected = [s for s in unready if s.wanted or s.spec.autostart]
+    blocking = reasons(node, runs, [s for s in expected if s.spec.required])
     if node.shutdown:
         blocking.insert(0, f"the node is being {node.shutdown.request.cause}")
     optional = [s for s in unready if not s.spec.required and s.wanted]
@@ -76,6 +77,10 @@ def detail(node: Node, runs: Runs, service: Service) -> str:
         return "; ".join(filter(None, [last.cause if last else "", service.why_not]))
     if service.survived:
         return "it is not known to be gone, even after SIGKILL"
+    if service.phase is Phase.CLEANING:
+        return "held by its after_stop hook"
+    if service.preparing and service.spec.hooks.before_start and not service.why_not:
+        return "waits for its before_start hook"
     if service.awaits_start:
         unready = {s.spec.group for s in node.services.values() if not s.ready}
         return f"waits for {text.listing([g for g in service.spec.after if g in unready])}"

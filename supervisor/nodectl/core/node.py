@@ -193,9 +193,9 @@ class _Turn:
     def stop(self, names: Iterable[str], request: StopRequest) -> None:
         named = dict.fromkeys(names)
         chosen = [self.services[name] for name in named if name in self.services]
-        live = [service.spec for service in chosen if service.live]
+        live = [service.spec for service in chosen if service.may_have_processes]
         under_way = [
-            (service.spec.group, service.stop_plan.kill_at)
+            (service.spec.group, service.stop_plan.end_at)
             for service in self.services.values()
             if service.stop_plan and not service.survived and service.spec.name not in named
         ]
@@ -223,9 +223,12 @@ class _Turn:
         difference = compare(self.node, specs)
         wanted = [name for name in difference.restarted if self.services[name].wanted]
         present = [service for service in self.services.values() if not service.retired]
-        at_rest = {s.spec.group for s in present} - {s.spec.group for s in present if s.wanted}
+        active = {s.spec.group for s in present if s.wanted}
+        at_rest = {s.spec.group for s in present} - active
         added = set(difference.added)
-        fresh = [spec.name for spec in specs if spec.name in added and spec.group not in at_rest]
+        starting = [s.name for s in specs if s.group in active or s.autostart]
+        needed = set(order.with_needs(specs, starting)) & added
+        fresh = [spec.name for spec in specs if spec.name in needed and spec.group not in at_rest]
         for name in difference.removed:
             self.services[name] = replace(self.services[name], retired=True)
         self.stop([*difference.removed, *difference.restarted], request)
@@ -235,7 +238,8 @@ class _Turn:
             if old.live and (old.successor or old.retired or spec.name in difference.restarted):
                 self.services[spec.name] = replace(old, successor=spec, retired=False)
             else:
-                self.services[spec.name] = replace(old, spec=spec)
+                self.services[spec.name] = old
+                self.tell(spec.name, e.Reconfigured(spec))
         self.tell_each([*fresh, *wanted], e.StartAsked())
         self.may_unblock = True
 

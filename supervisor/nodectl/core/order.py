@@ -9,6 +9,8 @@ from nodectl.core.spec import ServiceSpec
 
 KILL_WAIT = 5.0
 """How long SIGKILL gets before what is left is called a survivor."""
+HELPER_KILL_AFTER = 1.0
+"""The time from a helper's SIGTERM to its SIGKILL."""
 _HANDOVER = 1.0
 """The longest time from one service's SIGKILL to the SIGTERM of what it depends on."""
 
@@ -40,6 +42,13 @@ class StopPlan(Struct, frozen=True):
     term_at: float
     """The stop signal goes out by then, whatever else is late."""
     kill_at: float
+    hook_kill_at: float = 0.0
+    """When the `after_stop` hook gets SIGKILL, if there is one."""
+
+    @property
+    def end_at(self) -> float:
+        """The time of the last SIGKILL."""
+        return max(self.kill_at, self.hook_kill_at)
 
     def joined(self, other: "StopPlan | None") -> "StopPlan":
         """Merge with a stop that is under way. The earlier of each time wins."""
@@ -51,7 +60,16 @@ class StopPlan(Struct, frozen=True):
             min(self.term_for, other.term_for),
             min(self.term_at, other.term_at),
             min(self.kill_at, other.kill_at),
+            min(self.hook_kill_at, other.hook_kill_at),
         )
+
+
+def configured(spec: ServiceSpec, reason: str, begin: float, drain: bool) -> StopPlan:
+    """Plan one service's stop with the times of its config."""
+    drain_for = spec.stop.drain_timeout if spec.drains and drain else 0.0
+    kill_at = begin + drain_for + spec.stop.timeout
+    hook_kill_at = kill_at + spec.hooks.timeout if spec.hooks.after_stop else 0.0
+    return StopPlan(reason, drain_for, spec.stop.timeout, begin + drain_for, kill_at, hook_kill_at)
 
 
 def graph(specs: Iterable[ServiceSpec]) -> dict[str, tuple[str, ...]]:
@@ -113,7 +131,7 @@ def plan(
 ) -> dict[str, StopPlan]:
     """Plan the stop of each of `specs`, with deadlines that hold even if no daemon watches.
 
-    `under_way` has the group and the time of SIGKILL of each other service that is stopping.
+    `under_way` has the group and the `end_at` of each other service that is stopping.
     """
     if request.grace is not None:
         awaited = needed_by({spec.group for spec in specs}, after).intersection(
@@ -134,12 +152,8 @@ def plan(
         begin = turn.get(group, now)
         end = max(begin, gone.get(group, now))
         for spec in members.get(group, ()):
-            drain_for = spec.stop.drain_timeout if spec.drains and request.drain else 0.0
-            kill_at = begin + drain_for + spec.stop.timeout
-            plans[spec.name] = StopPlan(
-                request.reason, drain_for, spec.stop.timeout, begin + drain_for, kill_at
-            )
-            end = max(end, kill_at + _HANDOVER)
+            plans[spec.name] = configured(spec, request.reason, begin, request.drain)
+            end = max(end, plans[spec.name].end_at + _HANDOVER)
         for earlier in after.get(group, ()):
             turn[earlier] = max(turn.get(earlier, now), end)
     return plans
@@ -156,16 +170,20 @@ def _within(
     """Plan one service's stop so that it fits into `grace`."""
     # A service that others wait for keeps its own timeout, so that they have time to drain.
     holds_up = bool(spec.after and awaited & needed_by([spec.group], after))
+    hook_kill_at = now + grace if spec.hooks.after_stop else 0.0
+    if spec.hooks.after_stop:
+        grace -= min(spec.hooks.timeout, grace / 5)
     return StopPlan(
         request.reason,
         drain_for=grace if spec.drains and request.drain else 0.0,
         term_for=spec.stop.timeout if holds_up else grace,
         term_at=now + grace - min(spec.stop.timeout, grace / 3),
         kill_at=now + grace,
+        hook_kill_at=hook_kill_at,
     )
 
 
 def longest_stop(specs: Collection[ServiceSpec]) -> float:
     """Return the longest time from a stop with no options to its last SIGKILL."""
     plans = plan(specs, untangled(graph(specs)), StopRequest(by=""), 0.0)
-    return max((one.kill_at for one in plans.values()), default=0.0)
+    return max((one.end_at for one in plans.values()), default=0.0)

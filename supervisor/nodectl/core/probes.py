@@ -17,7 +17,7 @@ READY = "ready"
 LIVE = "live"
 
 SETTLE = 0.3
-"""A service without a readiness probe is ready once it has lived this long."""
+"""A service without `ready` is ready once it has lived this long."""
 _FIRST_GAP = 0.05
 _GAP_GROWTH = 1.3
 
@@ -32,6 +32,16 @@ def due(service: Service, run: Run) -> set[str]:
         return {READY}
     repeats = spec.ready is not None and spec.ready.kind != "notify"
     return {name for name, wanted in ((READY, repeats), (LIVE, spec.live)) if wanted}
+
+
+def too_young_for(service: Service, now: float) -> float:
+    """Return how much longer a run must live before it can be ready."""
+    spec = service.spec
+    if service.phase is not Phase.STARTING:
+        return 0.0
+    if spec.ready_after is None:
+        return 0.0 if spec.ready else SETTLE
+    return max(service.since + spec.ready_after - now, 0.0)
 
 
 def pause(timing: Timing, tries: int | None) -> float:

@@ -75,6 +75,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     unproved: str | None
     never_ready: str | None
     output: list[str]
+    hook_fault: str | None = None
     at: float = 0.0
     """When it was made. Of what users see, only the `failures` of a result have it."""
 

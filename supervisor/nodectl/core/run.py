@@ -51,6 +51,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     """By probe."""
     hindered: dict[str, str] = {}
     """Why nodectl could not make the last probe of each name."""
+    matched: dict[str, tuple[int, int]] = {}
+    """The identity of the process that each `process` probe last found."""
     dropped: int = 0
     """Bytes of output that the disk has refused."""
 
@@ -62,6 +64,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     terminated: int = 0
     killed_count: int = 0
     killed: tuple[NamedProcess, ...] = ()
+    hook_fault: str | None = None
+    """Why the `after_stop` hook did not do its job."""
     never_ready: str | None = None
     """The last readiness failure of a run that never became ready."""
     quote: tuple[str, ...] = ()
@@ -165,6 +169,7 @@ def report(
         unproved=unconfirmed if proved else UNPROVED,
         never_ready=run.never_ready,
         output=list(run.quote) or output,
+        hook_fault=run.hook_fault,
     )
 
 

@@ -2,11 +2,12 @@
 
 The rules:
 
-1. A service has at most one run, and leaves it only on `Emptied`.
+1. A service has at most one run, and leaves it only when its last process is gone.
 2. Nothing is launched unless it is wanted.
 3. Every way of ending takes the same ladder, and the first cause is the one recorded.
 4. The times of a stop only come forward, and a service has one timer.
 5. Late and repeated events are normal. One that does not fit is dropped.
+6. A hook's processes are the run's: a stop takes them down the same ladder.
 """
 
 import enum
@@ -15,7 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import exits, text
+from nodectl.core import exits, order, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT, StopPlan
@@ -30,19 +31,20 @@ class Phase(enum.StrEnum):
     DRAINING = "draining"
     TERMINATING = "terminating"
     KILLING = "killing"
+    CLEANING = "cleaning"
     BACKOFF = "backoff"
     DONE = "done"
     FAILED = "failed"
 
 
 UP = frozenset({Phase.STARTING, Phase.RUNNING})
-LADDER = frozenset({Phase.DRAINING, Phase.TERMINATING, Phase.KILLING})
+LADDER = frozenset({Phase.DRAINING, Phase.TERMINATING, Phase.KILLING, Phase.CLEANING})
 LIVE = UP | LADDER
 
 INACTIVE = frozenset({Phase.STOPPED, Phase.DONE, Phase.FAILED})
 
 _ADOPTION_WAIT = 1.0
-"""How long a new daemon waits for a keeper's journal before it reports survivors."""
+"""How long a new daemon waits for a journal or a probe before it acts on a deadline."""
 _FIRST_RETRY = 0.25
 _LONGEST_RETRY = 4.0
 
@@ -65,6 +67,10 @@ class Service(Struct, frozen=True, omit_defaults=True):
     number: int = 0
     """The number of the current run, or of the last."""
     preparing: bool = False
+    unlaunched: bool = False
+    """The run has hooks and no leader, because it is being prepared or has ended in that step."""
+    cleaning: bool = False
+    """All that is left of the run is its `after_stop` hook."""
     began: float = 0.0
     pid: int | None = None
     exit: Exit | None = None
@@ -107,6 +113,10 @@ class Service(Struct, frozen=True, omit_defaults=True):
         return self.live or self.preparing
 
     @property
+    def may_have_processes(self) -> bool:
+        return self.live or self.unlaunched
+
+    @property
     def serving(self) -> bool:
         """Whether the run is up, and no stop of it has begun."""
         return self.phase in UP and self.stop_plan is None
@@ -134,7 +144,8 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
             return _stop(replace(service, wanted=False), plan, Exit(Kind.ASKED, cause), now)
         case e.Unblocked() if service.awaits_start:
             service = replace(service, number=service.number + 1, preparing=True, began=now)
-            return service, [e.Prepare(service.run)]
+            hooked = bool(service.spec.hooks.before_start or service.spec.hooks.after_stop)
+            return replace(service, unlaunched=hooked), [e.Prepare(service.run)]
         case e.Unblocked() if service.stop_plan and service.awaits_stop:
             return _begin_ladder(service, service.stop_plan, now)
         case e.TimePassed() if service.timer is not None and now >= service.timer:
@@ -147,9 +158,12 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
         case e.Resumed() if service.phase is Phase.KILLING:
             # The run may have ended while no daemon watched, so wait for its keeper's journal.
             timer = max(service.timer or now, now + _ADOPTION_WAIT)
-            return replace(service, survived=False, timer=timer), [e.Kill(service.run)]
+            effects = [*_clean_up(service), e.Kill(service.run)]
+            return replace(service, survived=False, timer=timer), effects
         case e.Resumed():
-            return service, _standing_effects(service)
+            return _time_the_start(service, now + _ADOPTION_WAIT), _standing_effects(service)
+        case e.Reconfigured(spec) if spec != service.spec:
+            return _time_the_start(replace(service, spec=spec), now), []
     return service, []
 
 
@@ -158,10 +172,12 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
         case e.Delayed(why=why) if service.preparing:
             return replace(service, why_not=why, outside=True), []
         case e.Prepared() if service.preparing:
-            service = replace(service, preparing=False, began=now, why_not="")
-            return _enter(service, Phase.STARTING, now), [e.Launch(service.run)]
+            service = replace(service, preparing=False, unlaunched=False, began=now, why_not="")
+            service = _enter(service, Phase.STARTING, now)
+            return _time_the_start(service, now), [e.Launch(service.run)]
         case e.Ended(exit=ended) if service.preparing:
-            return _close_run(replace(service, began=now), ended, now)
+            service = replace(service, preparing=False, unlaunched=True, began=now)
+            return _after_last_process(service, ended, now)
         case e.LeaderFound(pid=pid) if service.live:
             return replace(service, pid=pid, hindered=0), []
         case e.LeaderReplaced(pid=pid, exit=ended) if service.live:
@@ -175,8 +191,11 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
             return _sweep(service, ended, now)
         case e.Drained() if service.stop_plan and service.phase is Phase.DRAINING:
             return _terminate(service, service.stop_plan, now)
-        case e.Emptied() if service.live:
-            return _close_run(service, service.exit or Exit(Kind.LOST, "ended unseen"), now)
+        case e.Emptied() if service.live and not service.cleaning:
+            ended = service.exit or Exit(Kind.LOST, "ended unseen")
+            return _after_last_process(service, ended, now)
+        case e.CleanedUp() if service.cleaning and service.exit:
+            return _close_run(service, service.exit, now)
     return service, []
 
 
@@ -194,7 +213,16 @@ def _enter(service: Service, phase: Phase, now: float, timer: float | None = Non
 def _steps(service: Service, now: float) -> dict[str, float]:
     if service.phase not in LADDER:
         return service.steps
-    return {**service.steps, service.phase.value: now - service.since}
+    name = service.phase.value
+    return {**service.steps, name: service.steps.get(name, 0.0) + now - service.since}
+
+
+def _time_the_start(service: Service, earliest: float) -> Service:
+    """Set the timer of a run that has yet to become ready."""
+    if service.phase is not Phase.STARTING or service.stop_plan:
+        return service
+    timeout = service.spec.start_timeout
+    return replace(service, timer=timeout and max(service.since + timeout, earliest))
 
 
 def _want(service: Service, now: float) -> Service:
@@ -209,6 +237,8 @@ def _want(service: Service, now: float) -> Service:
 
 
 def _stop(service: Service, plan: StopPlan, cause: Exit, now: float) -> Step:
+    if service.preparing and service.unlaunched:
+        service = _enter(replace(service, preparing=False, began=now), Phase.STARTING, now)
     if not service.live:
         effects: list[e.Effect] = [e.Abandon(service.run)] if service.preparing else []
         return _enter(_without_run(service), Phase.STOPPED, now), effects
@@ -216,6 +246,8 @@ def _stop(service: Service, plan: StopPlan, cause: Exit, now: float) -> Step:
     service = replace(service, stop_plan=plan, exit=service.exit or cause, ready=False, why_not="")
     if service.phase is Phase.KILLING:
         return service, []
+    if service.phase is Phase.CLEANING:
+        return replace(service, timer=plan.hook_kill_at), _clean_up(service)
     if service.phase is Phase.TERMINATING or now >= plan.kill_at:
         return _terminate(service, plan, now)
     if service.phase is Phase.DRAINING and (now >= plan.term_at or not plan.drain_for):
@@ -229,10 +261,9 @@ def _sweep(service: Service, ended: Exit, now: float) -> Step:
     if first.code is None and first.signal is None:
         first = replace(first, code=ended.code, signal=ended.signal)
     service = replace(service, exit=first, ready=False, why_not="")
-    if service.phase in (Phase.TERMINATING, Phase.KILLING):
+    if service.phase in (Phase.TERMINATING, Phase.KILLING, Phase.CLEANING):
         return service, []
-    timeout = service.spec.stop.timeout
-    plan = service.stop_plan or StopPlan(first.cause, 0.0, timeout, now, now + timeout)
+    plan = service.stop_plan or order.configured(service.spec, first.cause, now, drain=False)
     return _terminate(service, plan, now)
 
 
@@ -249,9 +280,13 @@ def _terminate(service: Service, plan: StopPlan, now: float) -> Step:
     plan = _brought_forward(plan, now) if service.phase is not Phase.TERMINATING else plan
     service = replace(service, stop_plan=plan)
     if now >= plan.kill_at:
-        return _enter(service, Phase.KILLING, now, now + KILL_WAIT), [e.Kill(service.run)]
+        return _kill(service, now)
     service = _enter(service, Phase.TERMINATING, now, plan.kill_at)
     return service, [e.Terminate(service.run, plan)]
+
+
+def _kill(service: Service, now: float) -> Step:
+    return _enter(service, Phase.KILLING, now, now + KILL_WAIT), [e.Kill(service.run)]
 
 
 def _brought_forward(plan: StopPlan, term_at: float) -> StopPlan:
@@ -267,7 +302,15 @@ def _time_up(service: Service, now: float) -> Step:
     if service.phase is Phase.KILLING and service.exit:
         report = e.Report(service.run, service.exit, _steps(service, now), survived=True)
         return replace(service, survived=True, timer=None), [report]
-    return _terminate(service, service.stop_plan, now) if service.stop_plan else (service, [])
+    if service.phase is Phase.CLEANING:
+        return _kill(service, now)
+    if service.stop_plan:
+        return _terminate(service, service.stop_plan, now)
+    awaited = "had not finished" if service.spec.type == "oneshot" else "was not ready"
+    cause = f"{awaited} after its start_timeout of {text.duration(service.spec.start_timeout or 0)}"
+    ended = Exit(Kind.UNRESPONSIVE, cause + (f" ({service.why_not})" if service.why_not else ""))
+    # However long it hung, it counts as a short run, so that `backoff` applies.
+    return replace(service, began=now, timer=None), [e.GiveUp(service.run, ended)]
 
 
 def _standing_effects(service: Service) -> list[e.Effect]:
@@ -282,10 +325,29 @@ def _standing_effects(service: Service) -> list[e.Effect]:
             return [e.ArmDeadlines(run, plan), e.Drain(run, plan)]
         case Phase.TERMINATING:
             return [e.Terminate(run, plan)]
+        case Phase.CLEANING:
+            return _clean_up(service)
     return [e.ArmDeadlines(run, plan)]
 
 
 # After a run
+
+
+def _after_last_process(service: Service, ended: Exit, now: float) -> Step:
+    hooks = service.spec.hooks
+    if not hooks.after_stop:
+        return _close_run(service, ended, now)
+    plan = service.stop_plan or order.configured(service.spec, ended.cause, now, drain=False)
+    kill_at = min(plan.hook_kill_at, now + hooks.timeout + order.HELPER_KILL_AFTER)
+    service = replace(service, stop_plan=replace(plan, hook_kill_at=kill_at), exit=ended, pid=None)
+    service = replace(service, cleaning=True, ready=False, why_not="", survived=False)
+    service = _enter(service, Phase.CLEANING, now, kill_at)
+    return service, _clean_up(service)
+
+
+def _clean_up(service: Service) -> list[e.Effect]:
+    plan, ended = service.stop_plan, service.exit
+    return [e.CleanUp(service.run, plan, ended)] if service.cleaning and plan and ended else []
 
 
 def _without_run(service: Service) -> Service:
@@ -294,6 +356,8 @@ def _without_run(service: Service) -> Service:
         spec=service.successor or service.spec,
         successor=None,
         preparing=False,
+        unlaunched=False,
+        cleaning=False,
         pid=None,
         exit=None,
         stop_plan=None,

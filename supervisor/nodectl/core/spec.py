@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-ProbeKind = Literal["http", "tcp", "grpc", "exec", "notify"]
+ProbeKind = Literal["http", "tcp", "grpc", "exec", "process", "notify"]
 ServiceType = Literal["simple", "oneshot", "forking"]
 RestartPolicy = Literal["always", "on-failure", "never"]
 Interrupt = Literal["auto", "preempt", "workers-first"]
@@ -22,7 +22,7 @@ class Timing(Struct, frozen=True):
 class Probe(Struct, frozen=True):
     kind: ProbeKind
     target: tuple[str, ...]
-    """A URL, an address, or a command."""
+    """A URL, an address, a command or a pattern."""
     timing: Timing
 
 
@@ -35,6 +35,14 @@ class Stop(Struct, frozen=True):
     interrupt: Interrupt = "auto"
     ignore_actors: tuple[str, ...] = ()
     wait_for_objects: bool = True
+
+
+class Hooks(Struct, frozen=True):
+    """Commands that run around every run."""
+
+    before_start: tuple[str, ...] = ()
+    after_stop: tuple[str, ...] = ()
+    timeout: float = 30.0
 
 
 class Backoff(Struct, frozen=True):
@@ -87,6 +95,8 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     """It is the COMMAND of `run`, and shares the launcher's standard streams."""
     type: ServiceType = "simple"
     ready: Probe | None = None
+    ready_after: float | None = None
+    """How long a run must have lived before it can be ready."""
     live: Probe | None = None
     ray: RaySpec | None = None
     after: tuple[str, ...] = ()
@@ -99,6 +109,9 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     stop: Stop = Stop()
     orphans: Orphans = "warn"
     orphan_grace: float = 10.0
+    hooks: Hooks = Hooks()
+    start_timeout: float | None = None
+    autostart: bool = True
 
     @property
     def drains(self) -> bool:
@@ -110,17 +123,8 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
 
 
 POLICY = frozenset(
-    {
-        "after",
-        "essential",
-        "required",
-        "restart",
-        "restart_with",
-        "backoff",
-        "stop",
-        "orphans",
-        "orphan_grace",
-    }
+    {"after", "essential", "required", "restart", "restart_with", "backoff", "stop"}
+    | {"hooks", "start_timeout", "autostart", "orphans", "orphan_grace"}
 )
 """The fields that a reload can change without a restart."""
 

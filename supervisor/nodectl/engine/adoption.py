@@ -12,6 +12,7 @@ from nodectl.core import events as e
 from nodectl.core import node as core
 from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
+from nodectl.engine import hooks
 from nodectl.engine.engine import Engine
 from nodectl.engine.recorder import NODE_STARTED
 from nodectl.engine.tasks import Changes
@@ -111,13 +112,15 @@ async def _replay_journals(engine: Engine, known: list[RunId], later: list[RunId
 
 async def _replay_runs(engine: Engine) -> set[RunId]:
     """Follow the live runs that are not followed yet, until each has caught up. Return them."""
-    fresh = [r for r in engine.runners.values() if r.context.service.live and not r.following]
+    fresh = [r for r in engine.runners.values() if r.has_keeper and not r.following]
     for runner in fresh:
         runner.follow()
     await _count_down(
         engine.changes,
         lambda: sum(not r.caught_up and engine.runners.get(r.run.service) is r for r in fresh),
     )
+    for runner in list(engine.runners.values()):
+        hooks.catch_up(runner.context)
     return {runner.run for runner in fresh}
 
 

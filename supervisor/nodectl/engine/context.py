@@ -93,6 +93,12 @@ class Context:
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         return await self._changes.until(condition, timeout)
 
+    async def stored(self) -> None:
+        """Wait until the state as it is now has been saved."""
+        storage = self._shared.storage
+        storage.touch()
+        await storage.saves.after(storage.saves.revision)
+
     def post(self, event: e.RunEvent) -> None:
         self._shared.post(event)
 
@@ -122,6 +128,9 @@ class Context:
 
     def members(self) -> list[Member]:
         return [processes.member(process) for process in processes.members(self.keeper)]
+
+    def find(self, identity: tuple[int, int]) -> Member | None:
+        return processes.member(process) if (process := procfs.find(identity)) else None
 
     def outside_cgroup(self) -> list[int]:
         if not (cgroup := self.keeper.began and self.keeper.began["cgroup"]):
@@ -203,23 +212,32 @@ class Context:
 
     # Helpers
 
+    def helper(self, purpose: str) -> Helper | None:
+        return self._shared.helpers.get(self.run.of_helper(purpose))
+
     def has_helper(self, purpose: str) -> bool:
-        return self._shared.helpers.get(self.run.of_helper(purpose)) is not None
+        return self.helper(purpose) is not None
 
     async def run_helper(
         self, purpose: str, command: Command, until: float, *, discard_stdout: bool = False
     ) -> HelperResult:
-        shared, run = self._shared, self.run.of_helper(purpose)
         halfway = (time.monotonic() + until) / 2
+        helper = self.start_helper(purpose, command, until, discard_stdout)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(until + _HELPER_OVERDUE - time.monotonic()):
+                await helper.result()
+        return _result_of(helper, halfway)
+
+    def start_helper(
+        self, purpose: str, command: Command, until: float, discard_stdout: bool = False
+    ) -> Helper:
+        shared, run = self._shared, self.run.of_helper(purpose)
         if not (helper := shared.helpers.get(run)):
             env = {**self.environment(), "NODECTL_PID": str(self.service.pid or ""), **command.env}
             request = shared.keepers.request(run, self.service.spec, command.argv, env)
             request["discard_stdout"] = discard_stdout
             helper = shared.helpers.start(run, request, until)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(until + _HELPER_OVERDUE - time.monotonic()):
-                await helper.result()
-        return _result_of(helper, halfway)
+        return helper
 
     async def dismiss_helper(self, purpose: str) -> None:
         if helper := self._shared.helpers.get(self.run.of_helper(purpose)):

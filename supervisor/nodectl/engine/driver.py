@@ -53,6 +53,9 @@ class RunContext(Protocol):
     def members(self) -> list[Member]:
         """Return the run's live processes, parents first."""
 
+    def find(self, identity: tuple[int, int]) -> Member | None:
+        """Return a process that `members` has listed, if it still lives."""
+
     def outside_cgroup(self) -> list[int]:
         """Return the PIDs of the run that have left its cgroup, if it has one."""
 

@@ -129,7 +129,7 @@ class Engine:
             runner.on_change(old, new)
 
     def _announce_shutdown(self) -> None:
-        times = [s.stop_plan.kill_at for s in self.node.services.values() if s.stop_plan]
+        times = [s.stop_plan.end_at for s in self.node.services.values() if s.stop_plan]
         kill_at = max([*times, time.monotonic()])
         self.launcher.send({"type": "stopping", "kill_at": kill_at})
         microseconds = int((kill_at - time.monotonic() + 2 * order.KILL_WAIT) * 1e6)

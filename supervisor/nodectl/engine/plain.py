@@ -40,12 +40,15 @@ class PlainDriver:
     async def probe(self, name: str) -> None:
         context, spec = self._context, self._context.service.spec
         probe = spec.live if name == probes.LIVE else spec.ready
-        if probe is None:
-            await asyncio.sleep(probes.SETTLE)
-        elif probe.kind == "notify" and name == probes.READY:
+        if wait := probes.too_young_for(context.service, time.monotonic()):
+            if spec.ready_after:
+                why = f"it has not yet lived for {text.duration(spec.ready_after)}"
+                context.post(e.BecameUnready(context.run, why))
+            await asyncio.sleep(wait)
+        if probe and probe.kind == "notify" and name == probes.READY:
             context.post(e.BecameUnready(context.run, "it has not sent READY=1"))
             await context.until(lambda: context.state.notified)
-        else:
+        elif probe:
             await self._repeat(name, probe)
             return
         context.post(e.BecameReady(context.run))
@@ -90,6 +93,11 @@ class PlainDriver:
             return result.fault, result.at
         if probe.kind == "notify":
             return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
+        if probe.kind == "process":
+            from nodectl.engine import process_probe  # Few nodes need its library.
+
+            fault = await process_probe.probe(context, name, probe.target[0], timeout)
+            return fault, time.monotonic()
         from nodectl.engine import network_probes  # No launch is to wait for gRPC to load.
 
         deadline = time.monotonic() + timeout

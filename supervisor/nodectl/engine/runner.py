@@ -14,6 +14,7 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan
 from nodectl.core.run import Tally
 from nodectl.core.service import Phase, Service
+from nodectl.engine import hooks
 from nodectl.engine.context import Context, Shared
 from nodectl.engine.driver import Command, Driver, RefusedError, RunContext
 from nodectl.host.protocol import Entry, Signalled
@@ -39,6 +40,10 @@ class Runner:
         self._command = Command((), {})
         self.context = Context(shared, service, self._update_probes)
         self.driver = make_driver(self.context)
+
+    @property
+    def has_keeper(self) -> bool:
+        return self.context.service.live and not self.context.service.unlaunched
 
     # Probes
 
@@ -71,6 +76,7 @@ class Runner:
 
     def perform(self, effect: e.Effect) -> None:
         context, keeper = self.context, self.context.keeper
+        only_hooks = context.service.unlaunched or context.service.cleaning
         match effect:
             case e.Prepare():
                 self._start("prepare", self._prepare())
@@ -81,23 +87,35 @@ class Runner:
                 )
                 keeper.spawn()
                 self.follow()
+            case e.GiveUp(exit=ended):
+                context.give_up(ended)
             case e.ArmDeadlines(plan=plan):
                 term_at = min(plan.term_at + _HEAD_START, plan.kill_at)
-                keeper.stop(context.service.spec.stop.signal, term_at, plan.kill_at)
+                if not only_hooks:
+                    keeper.stop(context.service.spec.stop.signal, term_at, plan.kill_at)
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop(signal.SIGTERM, term_at, plan.kill_at)
             case e.Drain(plan=plan):
                 self._start("drain", self._drain(plan))
+            case e.Terminate() if only_hooks:
+                self._start("prepare", self._abandon())
             case e.Terminate(plan=plan):
                 self._stop_drain()
                 self.driver.terminate(plan)
             case e.Kill():
-                self._stop_drain()
-                self.driver.before_kill()
-                keeper.stop_within(0)
+                if not only_hooks:
+                    self._stop_drain()
+                    self.driver.before_kill()
+                    keeper.stop_within(0)
+                elif not context.service.cleaning:
+                    self._start("prepare", self._abandon())
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop_within(0)
                 self._start("kill", self._back_up_keepers())
+            case e.CleanUp() if "clean up" in self._tasks:
+                hooks.arm_after_stop(context)
+            case e.CleanUp(exit=ended):
+                self._start("clean up", hooks.after_stop(context, ended))
             case e.Report():
                 self._report(effect)
 
@@ -116,11 +134,17 @@ class Runner:
     async def _prepare(self) -> None:
         await self._shared.before_launch(self.context)
         try:
+            await hooks.before_start(self.context)
             self._command = await self.driver.prepare()
         except RefusedError as refusal:
             self.context.post(e.Ended(self.run, refusal.exit))
         else:
             self.context.post(e.Prepared(self.run))
+
+    async def _abandon(self) -> None:
+        """End a run that was stopped while it was being prepared."""
+        await self._shared.helpers.stop_all(self.run)
+        self.context.post(e.Emptied(self.run))
 
     async def _drain(self, plan: StopPlan) -> None:
         fault = await self.driver.drain(plan)
@@ -135,7 +159,8 @@ class Runner:
 
     async def _back_up_keepers(self) -> None:
         await asyncio.sleep(_KEEPER_PATIENCE)
-        self.context.keeper.kill_unless_killing()
+        if not self.context.service.cleaning:
+            self.context.keeper.kill_unless_killing()
         for helper in self._shared.helpers.running(self.run):
             helper.keeper.kill_unless_killing()
 
@@ -187,9 +212,12 @@ class Runner:
                     await self._act_on(message)
         self._probing = False
         self._update_probes()
-        context.post(e.Ended(self.run, await self.driver.finish(last, context.keeper.proved)))
-        await self._shared.helpers.stop_all(self.run)
-        context.post(e.Emptied(self.run))
+        if not context.service.cleaning:
+            context.post(e.Ended(self.run, await self.driver.finish(last, context.keeper.proved)))
+            await self._shared.helpers.stop_all(self.run)
+            context.post(e.Emptied(self.run))
+        self.caught_up = True
+        self._shared.changes.announce()
 
     async def _act_on(self, entry: Entry) -> None:
         """Act on an entry that no daemon has acted on, as far as the stored state knows."""

@@ -181,6 +181,7 @@ class Ending(TypedDict):
     unproved: str | None
     never_ready: str | None
     output: list[str]
+    hook_fault: NotRequired[str]
 
 
 class Report(Ending):

@@ -150,6 +150,8 @@ class LockedNode:
         spec = load_config(invocation)
         self._folder.try_special_files()
         named = names.choose(services, [service.name for service in spec.services])
+        automatic = [service.name for service in spec.services if service.autostart]
+        wanted = order.with_needs(spec.services, named if services else automatic)
         http = self._descriptors.enter_context(_listen(spec.http, "http"))
         _listen(spec.grpc, "grpc").close()
         cgroup = note = self._old_cgroup()
@@ -160,7 +162,7 @@ class LockedNode:
         os.umask(umask := os.umask(0))
         launch = replace(
             _new_launch(invocation, spec, cgroup, note, umask),
-            wanted=tuple(order.with_needs(spec.services, named)),
+            wanted=tuple(wanted),
             strict_for=strict_for,
             http=units.join_address(*http.getsockname()[:2]),
         )

@@ -1,0 +1,45 @@
+"""The `process` probe: whether one of a run's own processes has a matching command line."""
+
+import asyncio
+import time
+
+from msgspec.structs import replace
+
+from nodectl.core import patterns
+from nodectl.core.run import Member
+from nodectl.engine import shortage
+from nodectl.engine.driver import RunContext
+from nodectl.engine.shortage import HinderedError
+
+
+async def probe(context: RunContext, name: str, pattern: str, timeout: float) -> str | None:
+    """Return why the probe fails, if it does. Raises `HinderedError` if it has no result."""
+    try:
+        async with asyncio.timeout(timeout):
+            found = await asyncio.to_thread(
+                _find, context, pattern, context.state.matched.get(name)
+            )
+    except TimeoutError:
+        raise HinderedError("the run's command lines could not be read in time") from None
+    if found is None:
+        shortage.check_failure(time.monotonic())
+        return f'none of its processes matches "{pattern}"'
+    context.save(replace(context.state, matched={**context.state.matched, name: found.identity}))
+    return None
+
+
+def _find(context: RunContext, pattern: str, earlier: tuple[int, int] | None) -> Member | None:
+    # The last match spares a scan, and still counts while disk sleep hides its command line.
+    known = context.find(earlier) if earlier else None
+    if known and (not known.readable or _matches(pattern, known)):
+        return known
+    return next((process for process in context.members() if _matches(pattern, process)), None)
+
+
+def _matches(pattern: str, process: Member) -> bool:
+    try:
+        return patterns.is_in(pattern, " ".join(process.argv))
+    except TimeoutError:
+        raise HinderedError(
+            f'"{pattern}" takes too long on the command line of pid {process.pid}; simplify it'
+        ) from None
