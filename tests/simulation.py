@@ -28,6 +28,7 @@ from nodectl.store import history
 from nodectl.store.state import Launch
 
 NO_SUCH_PID = 1 << 23
+SILENCE = "no answer"
 
 
 class _Selector(selectors.DefaultSelector):
@@ -59,7 +60,9 @@ class Keeper:
         self.term_at = self.kill_at = math.inf
         self.terminated = self.detached = self.ended = False
         fields = {key: request[key] for key in ("cgroup", "marker", "remains")}
-        self.note("began", boot=procfs.boot(), keeper=[self.pid + 1, 1], offset=0, **fields)
+        self.note(
+            "began", protocol=2, boot=procfs.boot(), keeper=[self.pid + 1, 1], offset=0, **fields
+        )
         self.note("launched", leader=[self.pid, 1])
         if request["stop"]:
             self.schedule(request["stop"])
@@ -103,6 +106,14 @@ class Keeper:
 class _Connection:
     def __init__(self, world, run):
         self._world, self._run, self._loop = world, run, world.loop
+        self._refusal = None
+
+    def spawn(self, request):
+        self._refusal = self._world.trouble
+        if self._refusal:
+            self._world.refused.append(request["run"])
+        else:
+            self._world.spawn(request)
 
     def send(self, message):
         keeper = self._world.keepers.get(self._run)
@@ -110,6 +121,11 @@ class _Connection:
             keeper.schedule(message)
 
     async def messages(self):
+        if self._refusal == SILENCE:
+            await asyncio.Event().wait()
+        if self._refusal:
+            yield {"type": "refused", "at": self._world.now, "error": self._refusal}
+            return
         keeper = self._world.keepers[self._run]
         keeper.grown, replayed = asyncio.Event(), keeper.ended
         for index in itertools.count():
@@ -126,13 +142,17 @@ class _Connection:
 
 
 class World:
-    """Stands in for the launcher too."""
+    """Stands in for the launcher and the warden too."""
 
     def __init__(self, folder, specs):
         self.now = 1000.0
         self.folder = Path(folder)
+        self.warden = self
         self.keepers = {}
         self.spawned = []
+        self.refused = []
+        self.trouble = None
+        """Why no keeper can be had, or SILENCE."""
         self.loop = self.engine = self.operations = None
         self.hello = {"signals": [], "kill_at": None, "replaced": None}
         (self.folder / "runs").mkdir(parents=True)
@@ -151,8 +171,12 @@ class World:
         (self.folder / "runs" / f"{run}.json").touch()
         self.spawned.append(run)
         self.keepers[run] = Keeper(self, request, len(self.spawned))
-        (answer := self.loop.create_future()).set_result(None)
-        return answer
+
+    async def known_runs(self):
+        return []
+
+    def forget(self, run):
+        (self.folder / "runs" / f"{run}.json").unlink(missing_ok=True)
 
     def start_daemon(self, *observers):
         """`observers` are functions that make one from the engine."""
@@ -206,7 +230,7 @@ def simulated(folder, specs):
         mock.patch("time.monotonic", lambda: world.now),
         mock.patch("os.fdatasync"),
         mock.patch.object(Disk, "attempt", lambda _, work, *__: work()),
-        mock.patch.object(keepers, "KeeperConnection", lambda _, run, __: _Connection(world, run)),
+        mock.patch.object(keepers, "KeeperConnection", lambda *given: _Connection(world, given[2])),
     ):
         world.start_daemon()
         yield world

@@ -22,7 +22,12 @@ from nodectl.host import procfs
 STEPS = int(os.environ.get("CHAOS_STEPS", "100"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 MOST_BYSTANDERS = 8
-OURS = {"keeper": "nodectl-keeper", "daemon": "nodectl-daemon", "launcher": "nodectl-launch"}
+OURS = {
+    "keeper": "nodectl-keeper",
+    "warden": "nodectl-warden",
+    "daemon": "nodectl-daemon",
+    "launcher": "nodectl-launch",
+}
 WEIGHTS = {
     "start_node": 6,
     "stop_node": 2,

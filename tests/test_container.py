@@ -82,7 +82,7 @@ def test_orphans_leave_no_zombie(node):
     assert node.status()["pids"]["launcher"] == 1
     subprocess.run([*container.exec(), "sh", "-c", orphans], check=True)  # These go to PID 1.
     wait_for(lambda: "made" in node.log("api"), 60)
-    wait_for(lambda: len(container.inside()) == 3, describe=container.inside)
+    wait_for(lambda: len(container.inside()) == 4, describe=container.inside)
     node("stop", under=container.exec(), code=None)  # It may end with the container.
     assert container.ends_with(0) == "api | made\n"
 

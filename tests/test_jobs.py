@@ -18,12 +18,13 @@ from nodectl.lifecycle import cluster
 
 # Notes each signal, and echoes lines from the terminal until one says "end".
 JOB = """
-import os, signal, sys
-def note(number, _):
-    with open("signals", "a") as file:
-        print(number, file=file)
-for number in map(int, sys.argv[1:]):
-    signal.signal(number, note)
+import os, signal, sys, threading
+def note(numbers):  # Not a handler: Python misses a signal that comes just before a read.
+    while number := signal.sigwait(numbers):
+        with open("signals", "a") as file:
+            print(int(number), file=file)
+signal.pthread_sigmask(signal.SIG_BLOCK, noted := list(map(int, sys.argv[1:])))
+threading.Thread(target=note, args=[noted], daemon=True).start()
 lines = open("/dev/tty") if os.isatty(0) else sys.stdin
 with open("pid", "w") as file:
     print(os.getpid(), file=file)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import urllib.request
 
 import grpc
@@ -17,9 +18,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import (
     SLEEP,
+    holds_for,
     is_alive,
     is_real_root,
+    kill,
     running,
+    shell,
     strangers,
     wait_for,
 )
@@ -32,8 +36,9 @@ from nodectl.core.run import Run, report
 from nodectl.core.service import Phase
 from nodectl.core.spec import Probe, ServiceSpec, Stop, Timing
 from nodectl.host.folder import Folder
+from nodectl.host.protocol import CANNOT_START
 from nodectl.store import spare
-from simulation import simulated
+from simulation import SILENCE, simulated
 
 TOUCHY = {"interval": 0.1, "failures": 1}
 
@@ -51,17 +56,7 @@ def poll(address):
 # No keeper can be had
 
 
-def refuse_spawns(world):
-    """Return the list of refused runs, and a function that ends the trouble."""
-    refused, spawn = [], world.spawn
-
-    def refuse(request):
-        refused.append(request["run"])
-        (answer := world.loop.create_future()).set_result("cannot start a keeper: no inodes")
-        return answer
-
-    world.spawn = refuse
-    return refused, lambda: setattr(world, "spawn", spawn)
+NO_PROCESS = f"{CANNOT_START}: no free process"
 
 
 def probed(**more):
@@ -73,9 +68,7 @@ def probed(**more):
 def test_an_exec_probe_that_cannot_be_launched_has_no_result(tmp_path, launcher):
     with simulated(tmp_path, (probed(),)) as world:
         world.wait(0.5)
-        _, mend = refuse_spawns(world)
-        if launcher == "is silent":
-            world.spawn = lambda request: world.loop.create_future()
+        world.trouble = NO_PROCESS if launcher == "refuses" else SILENCE
         world.wait(30)
         health = world.operations.views.health()
         assert health.ready
@@ -83,7 +76,7 @@ def test_an_exec_probe_that_cannot_be_launched_has_no_result(tmp_path, launcher)
         assert world.running() == ["api@1"]
         assert [event.kind for event in world.events()].count("warning") == 1
         if launcher == "refuses":
-            mend()
+            world.trouble = None
             world.wait(5)  # The probe now runs, and hangs: that is the service's fault.
             assert world.engine.node.services["api"].last_exit.kind is Kind.UNRESPONSIVE
             assert not world.operations.views.health().warnings
@@ -93,12 +86,12 @@ def test_a_launch_that_fails_for_our_trouble_is_retried_and_not_counted(tmp_path
     spec = ServiceSpec("api", "api", ("serve",), restart="never", essential=True)
     with simulated(tmp_path, (spec,)) as world:
         world.wait(1)
-        refused, mend = refuse_spawns(world)
+        world.trouble = NO_PROCESS
         world.run(world.operations.restart(["api"], StopRequest("test"), False, None))
         world.wait(60)
-        assert 10 < len(refused) < 30
-        assert "no inodes" in world.operations.views.health().warnings[0]
-        mend()
+        assert 10 < len(world.refused) < 30
+        assert "no free process" in world.operations.views.health().warnings[0]
+        world.trouble = None
         world.wait(5)
         service = world.engine.node.services["api"]
         assert (service.phase, service.restarts, service.streak) == (Phase.RUNNING, 0, 0)
@@ -110,10 +103,10 @@ def test_a_drain_command_is_launched_as_soon_as_it_can_be(tmp_path):
     spec = ServiceSpec("api", "api", ("serve",), stop=Stop(drain=("drain",)))
     with simulated(tmp_path, (spec,)) as world:
         world.wait(1)
-        _, mend = refuse_spawns(world)
+        world.trouble = NO_PROCESS
         world.run(world.operations.stop(["api"], StopRequest("test"), wait=False))
         world.wait(5)
-        mend()
+        world.trouble = None
         world.wait(1)
         assert world.running() == ["api@1", "api@1+drain"]
 
@@ -123,6 +116,17 @@ def test_an_end_that_no_keeper_confirms_is_not_blamed_on_0_processes():
     result = reports.stop_result([report(Run(), end, [], True, [])], 1.0)
     assert result.code == 4
     assert result.message.startswith("not proved to have stopped: api")
+
+
+def test_an_exec_probe_that_gets_no_process_has_no_result(nodes, nobody):
+    node = nodes(uid=nobody)
+    node.start(one={"command": SLEEP, "live": {"exec": ["true"], **TOUCHY}})
+    pid, launcher = node.service("one")["pid"], node.status()["pids"]["launcher"]
+    limit = ["setpriv", f"--reuid={nobody}", f"--regid={nobody}", "--clear-groups", "prlimit"]
+    subprocess.run([*limit, f"--pid={launcher}", "--nproc=1:"], check=True)
+    wait_for(lambda: "cannot probe one" in node("status").stdout)
+    assert node.service("one")["pid"] == pid
+    assert "no process is left" in node("stop").stdout
 
 
 # Descriptors
@@ -156,6 +160,20 @@ def test_a_network_probe_that_gets_no_socket_has_no_result(nodes):
     assert after["pids"] == before["pids"]
     assert [s["pid"] for s in after["services"]] == [s["pid"] for s in before["services"]]
     (node.state / "nodectl.log").write_text("")  # gRPC may have logged a traceback of its own.
+
+
+@pytest.mark.parametrize("role", ["launcher", "warden"])
+def test_an_exec_probe_that_gets_no_descriptor_has_no_result(node, role):
+    node.start(one={"command": SLEEP, "live": {"exec": ["true"], **TOUCHY}})
+    pid, [ours] = node.service("one")["pid"], node.pids(role=role)
+
+    def is_hindered():
+        with no_descriptors(ours):  # Again and again, since a warden raises its own limit.
+            return "cannot make its live probe" in node("events").stdout
+
+    wait_for(is_hindered)
+    wait_for(lambda: not node.status()["degraded"])
+    assert node.service("one")["pid"] == pid
 
 
 def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
@@ -218,14 +236,15 @@ def fuse(node, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by", ["SIGTERM"])
+@pytest.mark.parametrize("by", ["SIGTERM", "stop"])
 def test_on_a_hung_disk_the_node_says_so_and_still_stops(node, fuse, by):
-    node.start(one=SLEEP)
+    talker = shell("while echo word; do sleep 0.05; done")
+    node.start(one=talker | {"live": {"exec": ["true"], **TOUCHY}})
     before = node.status()
     pid, address = before["services"][0]["pid"], before["endpoints"]["http"]
     with fuse():  # In here, `node(...)` would hang on reading the log.
         wait_for(lambda: "does not answer" in str(poll(address)[1]["warnings"]))
-        assert is_alive(pid)
+        holds_for(lambda: is_alive(pid), 4)
         if by == "SIGTERM":
             status = json.loads(node.spawn("status", "--json").communicate(timeout=20)[0])
             assert (status["degraded"], status["pids"]) == (True, before["pids"])
@@ -235,6 +254,55 @@ def test_on_a_hung_disk_the_node_says_so_and_still_stops(node, fuse, by):
             stopping = node.spawn("stop", stderr=subprocess.STDOUT)
             said = stopping.communicate(timeout=30)[0]
             assert (stopping.returncode, is_alive(pid)) == (0, False), said
+
+
+@pytest.mark.slow
+def test_a_disk_that_comes_back_gets_the_output_and_the_runs_that_began_meanwhile(node, fuse):
+    node.start(one=shell("while echo $$$$; do sleep 0.05; done"))
+    before = node.status()
+    pid, address = before["services"][0]["pid"], before["endpoints"]["http"]
+    with fuse():
+        wait_for(lambda: "does not answer" in str(poll(address)[1]["warnings"]))
+        kill(pid)
+        wait_for(lambda: ["sleep", "0.05"] in strangers().values())
+    new = node.wait("one", restarts=1, ready=True)
+    assert new["last_exit"]["signal"] == "SIGKILL"
+    wait_for(lambda: f"{new['pid']}\n" in node.log("one") and not node.status()["degraded"])
+
+
+@pytest.fixture
+def tmpfs(node):
+    """Puts the node's state on a small file system of its own."""
+    (mount := node.state.parent).mkdir()
+    options = "size=1m,nr_inodes=100,mode=700"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", mount], check=True)
+    yield mount
+    node("stop", "--force", code=None)
+    subprocess.run(["umount", "--lazy", mount], check=True)
+
+
+@pytest.mark.parametrize("trouble", ["no inodes", "no space", "removed"])
+def test_probes_drains_restarts_and_stops_need_no_disk(node, tmpfs, trouble):
+    live = {"exec": ["sh", "-c", "echo >> probes"], **TOUCHY}
+    node.start(one=shell("exec sleep 300") | {"live": live, "stop": {"drain": "echo >> drains"}})
+    pid, probes = node.service("one")["pid"], node.folder / "probes"
+    probes.write_text("")
+
+    def spoil():
+        if trouble == "removed":
+            shutil.rmtree(node.state, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for _ in range(100 * (trouble == "no inodes")):
+                os.close(tempfile.mkstemp(dir=tmpfs)[0])
+            with open(tmpfs / "filler", "ab", buffering=0) as filler:
+                filler.write(bytes((1 << 20) * (trouble == "no space")))
+
+    wait_for(lambda: spoil() or len(probes.read_text()) > 5)
+    assert node.service("one")["pid"] == pid
+    node("restart", "one")
+    assert not is_alive(pid)
+    assert "no process is left" in node("stop").stdout
+    assert (node.folder / "drains").read_text() == "\n\n"
 
 
 @pytest.mark.parametrize("removed", ["the node's", "all"])
@@ -261,6 +329,15 @@ def test_without_its_spare_socket_such_a_node_is_found_by_its_launcher(node):
         assert f"runs as pid {launcher}" in node(command, code=1).stderr
     assert [listed["name"] for listed in node.json("list")] == ["default"]
     assert "has stopped" in node("stop").stdout
+    wait_for(lambda: not strangers())
+
+
+def test_such_a_node_is_stopped_though_its_launcher_has_died_too(node):
+    node.start(one=shell("(setsid sleep 301 &); exec sleep 300"))
+    kill(*node.status()["pids"].values())
+    shutil.rmtree(node.state)
+    assert "`nodectl stop`" in node("start", code=1).stderr
+    assert "no process is left" in node("stop").stdout
     wait_for(lambda: not strangers())
 
 

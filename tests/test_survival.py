@@ -33,7 +33,8 @@ COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.00
 
 
 def own(node):
-    return [pid for role in ("launcher", "daemon", "keeper") for pid in node.pids(role=role)]
+    roles = ("launcher", "daemon", "warden", "keeper")
+    return [pid for role in roles for pid in node.pids(role=role)]
 
 
 def assert_unbroken(log):
@@ -248,8 +249,8 @@ def test_a_bystander_with_a_recorded_pid_survives(contained):
     kill(*recorded)
     bystanders = []
     try:
+        wait_for(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in recorded))
         for pid in recorded:
-            wait_for(lambda pid=pid: not os.path.exists(f"/proc/{pid}"))
             Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
             bystanders.append(subprocess.Popen(SLEEP, start_new_session=True))
         assert [bystander.pid for bystander in bystanders] == recorded

@@ -164,11 +164,11 @@ def test_a_unit_from_start_to_stop(managed, folder):
 
 
 def test_any_status_is_one_line_of_utf_8(monkeypatch):
-    listener = notify.Listener(os.geteuid())
-    with listener.socket:
-        monkeypatch.setenv("NOTIFY_SOCKET", listener.address)
+    listener, address = notify.listen(os.geteuid())
+    with listener:
+        monkeypatch.setenv("NOTIFY_SOCKET", address)
         notify.tell_systemd("STATUS=api: \udcff\0\nREADY=1")
-        assert listener.receive() == [b"STATUS=api: ? READY=1"]
+        assert listener.recv(100) == b"STATUS=api: ? READY=1"
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import gc
 import importlib
-import json
 import logging
 import os
 import signal
@@ -31,6 +30,7 @@ from nodectl.engine.operations import Operations
 from nodectl.engine.plain import PlainDriver
 from nodectl.engine.signals import Signals
 from nodectl.engine.views import Views
+from nodectl.host import handover as handovers
 from nodectl.host import journald, linux, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
@@ -106,7 +106,9 @@ class Daemon:
     async def run(self) -> int:
         engine, signals = self._engine, Signals(self._operations)
         self._add_observers()
-        orphaned = engine.tasks.spawn(self._launcher.serve(signals.take, signals.pass_on))
+        orphaned = engine.tasks.spawn(
+            self._launcher.serve(signals.take, signals.pass_on, engine.recorder.warn)
+        )
         await adoption.take_over(engine, self._handover, self._is_new, __version__, signals.take)
         for complaint in self._complaints:
             engine.recorder.warn(complaint)
@@ -195,10 +197,14 @@ def _check(folder: Folder) -> None:
 
 
 async def _serve(handover: Handover) -> NoReturn:
-    launcher = await LauncherConnection.open(handover["fds"]["launcher"])
+    launcher = await LauncherConnection.open(handover["fds"])
     if launcher.hello["protocol"] > protocol.PROTOCOL:
         sys.exit("nodectl: the running launcher is newer than the installed nodectl")
     asyncio.get_running_loop().set_default_executor(_thread_pool())
+    if launcher.hello["protocol"] < protocol.PROTOCOL:  # We were installed over its code.
+        launcher.send({"type": "upgrade", "python": sys.executable})
+        await launcher.close()
+        os._exit(0)
     # Skip the interpreter's shutdown, which waits for threads and for gRPC.
     os._exit(await Daemon(handover, launcher).run())
 
@@ -212,7 +218,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, TAKEN)  # Before any thread starts.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    uvloop.run(_serve(json.loads(os.environ.pop(protocol.HANDOVER))))
+    uvloop.run(_serve(handovers.unpack()))
 
 
 if __name__ == "__main__":

@@ -101,6 +101,8 @@ class _Stream:
 
     def pieces(self) -> Iterator[tuple[float, bytes]]:
         """Yield the output since the last call, each piece with the time when it was written."""
+        if (resumed := self._log.resume_at(self._offset)) != self._offset:
+            self._offset, self._begun = resumed, False
         for written, offset, data in self._log.pieces(self._offset, self._log.end()):
             if self._begun and offset > self._offset:
                 lost = text.size(offset - self._offset)

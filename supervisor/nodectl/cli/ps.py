@@ -11,7 +11,7 @@ from nodectl.lifecycle.connection import Connection
 
 @click.command()
 @options.services_argument
-@click.option("-a", "--all", "own", is_flag=True, help="Also launcher, daemon and keepers.")
+@click.option("-a", "--all", "own", is_flag=True, help="Also launcher, daemon, warden and keepers.")
 @json_option
 @node_options
 def ps(services: tuple[str, ...], own: bool, as_json: bool) -> None:

@@ -44,7 +44,9 @@ async def take_over(
     engine: Engine, handover: Handover, is_new: bool, version: str, on_signal: Callable[[str], None]
 ) -> None:
     """Bring the state up to date with the keepers and the launcher, and let the engine act."""
-    hello, names = engine.launcher.hello, engine.folder.known_runs()
+    hello = engine.launcher.hello
+    names = set(await engine.launcher.warden.known_runs())
+    names.update(engine.disk.attempt(engine.folder.known_runs, []))
     engine.recorder.recall(
         {*names, *(str(s.run) for s in engine.node.services.values() if s.number)}
     )

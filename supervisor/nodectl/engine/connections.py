@@ -1,19 +1,34 @@
-"""The daemon's ends of its connections to the launcher and to keepers."""
+"""The daemon's ends of its connections to the launcher and the warden, and to each run."""
 
 import asyncio
 import contextlib
 import json
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from nodectl.engine.disk import Disk
 from nodectl.host import folder as sockets
 from nodectl.host import protocol
-from nodectl.host.folder import Folder
-from nodectl.host.protocol import FromKeeper, FromLauncher, Hello, Spawn, ToKeeper, ToLauncher
+from nodectl.host.channel import Post
+from nodectl.host.protocol import (
+    FromKeeper,
+    FromLauncher,
+    FromWarden,
+    Hello,
+    Lost,
+    Spawn,
+    ToKeeper,
+    ToLauncher,
+    ToWarden,
+)
 from nodectl.store import journals
 
+T = TypeVar("T")
+
 _LONGEST_LINE = 1 << 24
+_RETRY_AFTER = 0.1
+_FORGET_WITHIN = 3.0
 
 
 async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
@@ -24,29 +39,35 @@ async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
 
 class LauncherConnection:
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Hello
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        hello: Hello,
+        warden: "WardenConnection",
     ) -> None:
         self._reader = reader
         self._writer = writer
-        self._spawns: dict[str, asyncio.Future[str | None]] = {}
         self.hello = hello
+        self.warden = warden
 
     @classmethod
-    async def open(cls, fd: int) -> "LauncherConnection":
-        reader, writer = await asyncio.open_unix_connection(sock=socket.socket(fileno=fd))
-        return cls(reader, writer, json.loads(await reader.readline()))
+    async def open(cls, fds: dict[str, int]) -> "LauncherConnection":
+        reader, writer = await asyncio.open_unix_connection(
+            sock=socket.socket(fileno=fds["launcher"])
+        )
+        hello = json.loads(await reader.readline())
+        return cls(reader, writer, hello, WardenConnection(fds.get("warden")))
 
     def send(self, message: ToLauncher) -> None:
         if not self._writer.is_closing():
             self._writer.write(protocol.encode(message))
 
-    def spawn(self, request: Spawn) -> asyncio.Future[str | None]:
-        """Have a keeper forked. The result is why that failed, if it did."""
-        self._spawns[request["run"]] = asyncio.get_running_loop().create_future()
-        self.send(request)
-        return self._spawns[request["run"]]
-
-    async def serve(self, on_signal: Callable[[str], None], pass_on: Callable[[int], None]) -> None:
+    async def serve(
+        self,
+        on_signal: Callable[[str], None],
+        pass_on: Callable[[int], None],
+        warn: Callable[[str], None],
+    ) -> None:
         """Handle the launcher's messages until it is dead."""
         message: FromLauncher
         async for message in _lines(self._reader):
@@ -54,43 +75,177 @@ class LauncherConnection:
                 on_signal(message["name"])
             elif message["type"] == "pass_on":
                 pass_on(message["signal"])
-            elif message["type"] == "spawned":
-                reply = self._spawns.pop(message["run"])
-                if not reply.done():
-                    reply.set_result(message["error"])
+            elif message["type"] == "warden":
+                warn(f"the warden {message['replaced']} and was replaced")
+                self.warden.connect()
 
     async def close(self) -> None:
+        await self.warden.close()
         self._writer.close()
         with contextlib.suppress(ConnectionError):
             await self._writer.wait_closed()
 
 
-class KeeperConnection:
-    def __init__(self, folder: Folder, run: str, complain: Callable[[str], None]) -> None:
-        self._folder = folder
-        self._run = run
-        self._complain = complain
+class WardenConnection:
+    """One connection for all runs. What a dead warden may have missed is repeated to the next."""
+
+    def __init__(self, door: int | None) -> None:
+        self.pid: int | None = None
+        self._door = door and Post(socket.socket(fileno=door))
+        self._runs: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._writer: asyncio.StreamWriter | None = None
-        self._standing: dict[str, ToKeeper] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._attached: dict[str, KeeperConnection] = {}
+        self._forgetting: set[str] = set()
+        self._all_forgotten = asyncio.Event()
 
-    def send(self, message: ToKeeper) -> None:
-        """Send now. The last message of each type is also sent on every later connection."""
-        self._standing[message["type"]] = message
-        self._write(message)
+    async def known_runs(self) -> list[str]:
+        """Connect, and return the runs that were launched and not forgotten."""
+        if not self._task:
+            self.connect()
+        return await self._runs
 
-    def _write(self, message: ToKeeper) -> None:
+    def connect(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._writer = None
+        self._task = asyncio.get_running_loop().create_task(self._serve())
+
+    async def _serve(self) -> None:
+        reader, writer = await asyncio.open_unix_connection(
+            sock=await self._knock(), limit=_LONGEST_LINE
+        )
+        self._writer = writer
+        with contextlib.closing(writer):
+            for run in self._forgetting:
+                self.send({"type": "forget", "run": run})
+            for connection in self._attached.values():
+                self._introduce(connection)
+            async for message in _lines(reader):
+                self._take(message)
+
+    async def _knock(self) -> socket.socket:
+        assert self._door
+        while True:
+            with contextlib.suppress(OSError):  # Such as a lack of descriptors.
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    self._door.send({}, [theirs.fileno()])
+                return ours
+            await asyncio.sleep(_RETRY_AFTER)
+
+    def _take(self, message: FromWarden) -> None:
+        if message["type"] == "of":
+            if (run := message["run"]) in self._attached and run not in self._forgetting:
+                self._attached[run].take(message["message"])
+        elif message["type"] == "forgotten" and message["run"] in self._forgetting:
+            self._forgetting.remove(message["run"])
+            if connection := self._attached.get(message["run"]):
+                self._introduce(connection)
+            if not self._forgetting:
+                self._all_forgotten.set()
+        elif message["type"] == "runs":
+            self.pid = message["pid"]
+            if not self._runs.done():
+                self._runs.set_result(message["runs"])
+
+    def send(self, message: ToWarden) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(protocol.encode(message))
 
+    def attach(self, connection: "KeeperConnection") -> None:
+        self._attached[connection.run] = connection
+        self._introduce(connection)
+
+    def detach(self, connection: "KeeperConnection") -> None:
+        if self._attached.get(connection.run) is connection:
+            del self._attached[connection.run]
+
+    def tell(self, connection: "KeeperConnection", message: ToKeeper) -> None:
+        if self._attached.get(run := connection.run) is connection and run not in self._forgetting:
+            self.send({"type": "to", "run": run, "message": message})
+
+    def _introduce(self, connection: "KeeperConnection") -> None:
+        # A helper's name is used again. Its next life waits until the last one is forgotten.
+        if connection.run not in self._forgetting:
+            self.send({"type": "attach", "run": connection.run, "spawn": connection.request})
+            for message in connection.standing.values():
+                self.tell(connection, message)
+
+    def forget(self, run: str) -> None:
+        self._attached.pop(run, None)
+        if run not in self._forgetting:
+            self._forgetting.add(run)
+            self.send({"type": "forget", "run": run})
+
+    async def close(self) -> None:
+        self._all_forgotten.clear()
+        if self._forgetting:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._all_forgotten.wait(), _FORGET_WITHIN)
+
+
+class KeeperConnection:
+    """The messages to and from one run: through the warden, or to a keeper of protocol 1."""
+
+    def __init__(
+        self, warden: WardenConnection, disk: Disk, run: str, complain: Callable[[str], None]
+    ) -> None:
+        self.run = run
+        self.request: Spawn | None = None
+        """The launch that has been asked for, until the warden has said something of it."""
+        self.standing: dict[str, ToKeeper] = {}
+        self._warden = warden
+        self._disk = disk
+        self._complain = complain
+        self._inbox: asyncio.Queue[FromKeeper | Lost] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+
+    def spawn(self, request: Spawn | None) -> None:
+        self.request, self._inbox = request, asyncio.Queue()
+        self._warden.attach(self)
+
+    def send(self, message: ToKeeper) -> None:
+        """Send now. The last message of each type is also sent on every later connection."""
+        self.standing[message["type"]] = message
+        self._warden.tell(self, message)
+        self._write(message)
+
+    def take(self, message: FromKeeper | Lost) -> None:
+        self.request = None
+        if self._inbox:
+            self._inbox.put_nowait(message)
+
     async def messages(self) -> AsyncGenerator[FromKeeper, None]:
-        """Yield the keeper's messages from the start of its journal, until the keeper is gone."""
+        """Yield the run's journal from its start, and other news, until its keeper is gone.
+
+        A new warden begins the journal again.
+        """
+        if not self._inbox:
+            self.spawn(None)
+        assert self._inbox
+        try:
+            while (message := await self._inbox.get())["type"] != "lost":
+                yield message
+                if message["type"] == "ended":
+                    return
+        finally:
+            self._inbox = None
+            self._warden.detach(self)
+        if message.get("unknown"):
+            async with contextlib.aclosing(self._from_folder()) as messages:
+                async for stored in messages:
+                    yield stored
+
+    async def _from_folder(self) -> AsyncGenerator[FromKeeper, None]:
         journalled = 0
-        if connection := await self._connect():
+        folder, complaints = self._disk.folder, list[str]()
+        if connection := await self._read(lambda: sockets.connect(folder.keeper_socket(self.run))):
             reader, self._writer = await asyncio.open_unix_connection(
                 sock=connection, limit=_LONGEST_LINE
             )
             with contextlib.closing(self._writer):
-                for standing in self._standing.values():
+                for standing in self.standing.values():
                     self._write(standing)
                 async for message in _lines(reader):
                     journalled += "at" in message
@@ -100,12 +255,20 @@ class KeeperConnection:
                         with contextlib.suppress(ConnectionError):
                             await reader.read()  # Wait for the keeper's own exit.
                         return
-        for entry in journals.load(self._folder, self._run, self._complain)[journalled:]:
+        entries = await self._read(lambda: journals.load(folder, self.run, complaints.append))
+        for complaint in complaints:
+            self._complain(complaint)
+        for entry in entries[journalled:]:
             yield entry
 
-    async def _connect(self) -> socket.socket | None:
+    def _write(self, message: ToKeeper) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(protocol.encode(message))
+
+    async def _read(self, work: Callable[[], T]) -> T:
+        """Try until the state folder gives an answer: having none says nothing of the run."""
         while True:
-            try:
-                return sockets.connect(self._folder.keeper_socket(self._run))
-            except OSError:  # Such as a lack of descriptors. The keeper may well be alive.
-                await asyncio.sleep(0.1)
+            with contextlib.suppress(OSError):  # Such as a lack of descriptors.
+                if found := self._disk.attempt(lambda: [work()], None):
+                    return found[0]
+            await asyncio.sleep(_RETRY_AFTER)

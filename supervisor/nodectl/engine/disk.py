@@ -22,7 +22,7 @@ _LOOK_EVERY = 2.0
 
 class Disk:
     def __init__(self, folder: Folder, on_change: Callable[[], None]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._on_change = on_change
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._last: concurrent.futures.Future[Any] = self._thread.submit(int)
@@ -67,13 +67,13 @@ class Disk:
 
     def _is_removed(self) -> bool:
         try:
-            os.statvfs(self._folder.lock)  # Unlike `stat`, this is never answered from a cache.
+            os.statvfs(self.folder.lock)  # Unlike `stat`, this is never answered from a cache.
         except OSError as error:
             return isinstance(error, FileNotFoundError | NotADirectoryError)
         return False
 
     def warnings(self) -> list[str]:
-        subject = f"the state folder {self._folder.path}"
+        subject = f"the state folder {self.folder.path}"
         if self._hung:
             return [f"the disk of {subject} does not answer, so nothing is stored or logged"]
         if self._removed:

@@ -47,7 +47,7 @@ class Engine:
         self.recorder = Recorder(self.folder.events, state, self.disk)
         self.storage = Storage(self.folder.node, state, self.recorder, self.disk)
         self.observers = Observers(self.recorder, self.changes)
-        self.keepers = Keepers(self.folder, launcher, state.launch, handover, self.recorder.warn)
+        self.keepers = Keepers(self.disk, launcher, state.launch, handover, self.recorder.warn)
         self.helpers = Helpers(self.keepers, self.tasks)
         self.runners: dict[str, Runner] = {}
         """By service."""

@@ -12,8 +12,8 @@ import msgspec
 from nodectl.core.ids import RunId
 from nodectl.core.spec import ServiceSpec
 from nodectl.engine.connections import KeeperConnection, LauncherConnection
+from nodectl.engine.disk import Disk
 from nodectl.host import cgroups, procfs
-from nodectl.host.folder import Folder
 from nodectl.host.protocol import Began, FromKeeper, Handover, Identity, Spawn, Wave
 from nodectl.store import journals
 from nodectl.store.state import Launch
@@ -26,13 +26,15 @@ class Keepers:
 
     def __init__(
         self,
-        folder: Folder,
+        disk: Disk,
         launcher: LauncherConnection,
         launch: Launch,
         handover: Handover,
         complain: Callable[[str], None],
     ) -> None:
-        self.folder = folder
+        self.disk = disk
+        self.folder = folder = disk.folder
+        self.real_runs = disk.attempt(lambda: os.path.realpath(folder.runs), folder.runs)
         self.launcher = launcher
         self.launch = launch
         self.sole_reaper = handover["sole_reaper"]
@@ -81,8 +83,7 @@ class Keepers:
 
     def forget(self, run: RunId) -> None:
         """Remove the journal, socket and pipe of a run that has ended."""
-        self.launcher.send({"type": "forget", "run": str(run)})
-        self.folder.forget(str(run))
+        self.launcher.warden.forget(str(run))
 
 
 class KeeperHandle:
@@ -93,10 +94,11 @@ class KeeperHandle:
 
     def __init__(self, keepers: Keepers, request: Spawn) -> None:
         self._keepers = keepers
-        self._spawned: asyncio.Future[str | None] | None = None
         self.request = request
-        self.connection = KeeperConnection(keepers.folder, request["run"], keepers.complain)
-        self.fifo = keepers.folder.fifo(request["run"])
+        self.connection = KeeperConnection(
+            keepers.launcher.warden, keepers.disk, request["run"], keepers.complain
+        )
+        self.fifo = f"{keepers.real_runs}/{request['run']}.fifo"
         self.began: Began | None = None
         self._killing = False
 
@@ -116,7 +118,7 @@ class KeeperHandle:
         return remains["proved"] if remains else True
 
     def spawn(self) -> None:
-        self._spawned = self._keepers.launcher.spawn(self.request)
+        self.connection.spawn(self.request)
 
     def stop(
         self, signum: int, term_at: float, kill_at: float, waves: list[Wave] | None = None
@@ -135,40 +137,51 @@ class KeeperHandle:
         self.stop(signal.SIGTERM, time.monotonic(), time.monotonic() + seconds)
 
     def kill_unless_killing(self) -> None:
-        """Kill a keeper that should be sending SIGKILL and is not, so that another takes over."""
-        began = self.began or journals.began(self._keepers.folder, self.request["run"])
-        if began and not self._killing:
+        """Kill a keeper of protocol 1 that should be sending SIGKILL, so that another takes over.
+
+        Later ones are the warden's to watch.
+        """
+        disk, run = self._keepers.disk, self.request["run"]
+        began = self.began or disk.attempt(lambda: journals.began(disk.folder, run), None)
+        if began and began["protocol"] == 1 and not self._killing:
             procfs.send_signal(began["keeper"], signal.SIGKILL)
 
     async def follow(self) -> AsyncIterator[FromKeeper]:
         """Yield the keeper's messages until no process of the run is left."""
-        if self._spawned and (error := await self._spawned):
-            yield {"type": "refused", "at": time.monotonic(), "error": error}
-            return
+        replacing = False
         while True:
-            ended = False
+            ended = has_keeper = False
             async with contextlib.aclosing(self.connection.messages()) as messages:
                 async for message in messages:
                     if message["type"] == "began":
-                        self.began, self._killing = message, False
+                        self.began, self._killing, has_keeper = message, False, True
+                    elif message["type"] == "refused" and not has_keeper:
+                        if replacing:
+                            await self._make_room()
+                            continue
+                        ended = True
                     self._killing |= message["type"] == "killing"
                     ended |= message["type"] == "ended"
                     yield message
             if ended or (self.began and not procfs.is_this_boot(self.began["boot"])):
                 return
             await self._replace_keeper()
+            replacing = True
 
     async def _replace_keeper(self) -> None:
         request = self._request_for_remains()
-        # A keeper's socket closes a moment before its children are given their new parent.
+        # A keeper's files close a moment before its children are given their new parent.
         while self.identity and procfs.send_signal(self.identity, signal.SIGKILL):
             await asyncio.sleep(0.005)
         if self.lost:  # Whatever killed two keepers could make this a busy loop.
             await asyncio.sleep(0.1)
-        while await self._keepers.launcher.spawn(request):
-            if cgroup := request["cgroup"]:  # If fork fails for lack of room, this makes some.
-                cgroups.kill(cgroup)
-            await asyncio.sleep(0.5)
+        self.connection.spawn(request)
+
+    async def _make_room(self) -> None:
+        """Free some processes, since none was to be had for a second keeper."""
+        if cgroup := (self.began or self.request)["cgroup"]:
+            cgroups.kill(cgroup)
+        await asyncio.sleep(0.5)
 
     def _request_for_remains(self) -> Spawn:
         keepers, began = self._keepers, self.began

@@ -14,7 +14,7 @@ from nodectl.engine import usage
 from nodectl.engine.keepers import KeeperHandle
 from nodectl.host import procfs
 from nodectl.host.procfs import Process
-from nodectl.host.trees import Remains
+from nodectl.host.trees import Remains, Table
 
 Children = dict[int, list[Process]]
 
@@ -49,7 +49,7 @@ def members(keeper: KeeperHandle, children: Children | None = None) -> list[Proc
     if not ((began := keeper.began) and procfs.find(began["keeper"])):
         return []
     if remains := began["remains"]:
-        return Remains(began["cgroup"], began["marker"], keeper.fifo, remains).members()
+        return Remains(began["cgroup"], began["marker"], keeper.fifo, remains).members(Table())
     pid = began["keeper"][0]
     found = procfs.descendants(pid) if children is None else procfs.below(pid, children)
     return [process for process in found if process.alive]

@@ -172,6 +172,7 @@ class Views:
         listed: list[tuple[procfs.Process | None, str | None, str]] = []
         if own:
             listed.append((procfs.find(engine.keepers.launcher_identity), None, "launcher"))
+            listed.append((procfs.read(engine.launcher.warden.pid or 0), None, "warden"))
             listed.append((procfs.read(os.getpid()), None, "daemon"))
         for runner in sorted(engine.runners.values(), key=lambda r: r.context.service.began):
             name = runner.run.service

@@ -1,4 +1,4 @@
-"""The processes that own other processes: the launcher and its keepers.
+"""The processes that own other processes: the launcher, the warden and the keepers.
 
 They outlive an install and are forked by the thousand. So this package uses the standard
 library alone, starts no thread, and imports nothing lazily.

@@ -52,7 +52,7 @@ class Folder:
             names = [os.path.splitext(name) for name in os.listdir(self.runs)]
         except FileNotFoundError:
             return []
-        return sorted({run for run, suffix in names if suffix in (".sock", ".json")})
+        return sorted({run for run, suffix in names if suffix in (".sock", ".json", ".fifo")})
 
     def forget(self, run: str) -> None:
         for path in (self.fifo(run), self.keeper_socket(run), self.journal(run)):
@@ -140,9 +140,6 @@ class Folder:
     def has_leftovers(self) -> bool:
         """Return whether state or runs are stored. A clean stop leaves neither."""
         return os.path.exists(self.node) or bool(self.known_runs())
-
-    def live_runs(self) -> list[str]:
-        return [run for run in self.known_runs() if is_listening(self.keeper_socket(run))]
 
 
 def sign_lock(fd: int, pids: list[int], foreground: bool) -> None:

@@ -1,4 +1,4 @@
-"""A keeper's part of a stop: the stop signal in waves, then SIGKILL until nothing is left."""
+"""The signals of one run's stop: the stop signal in waves, then SIGKILL until nothing is left."""
 
 import math
 import signal
@@ -8,28 +8,45 @@ from collections.abc import Callable
 from nodectl.host import cgroups, procfs
 from nodectl.host.procfs import Process
 from nodectl.host.protocol import Deadlines, Entry, Identity, Wave
-from nodectl.host.trees import Descendants
+from nodectl.host.trees import Descendants, Remains, Table
 
 _MOST_NAMED = 500
 _LONGEST_COMMAND = 2000
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.5
 _EVERYONE: Wave = {"members": None, "until": math.inf, "kill": False}
 
 
 class Ladder:
-    def __init__(self, tree: Descendants, journal: Callable[[Entry], None]) -> None:
-        self._tree = tree
+    def __init__(self, journal: Callable[[Entry, list[int]], None]) -> None:
+        """`journal` gets each new entry with the PIDs that it is about, and calls `take_in`."""
         self._journal = journal
         self._signal: int = signal.SIGTERM
         self._term_at = self._kill_at = math.inf
         self._waves: list[Wave] | None = None
         self._wave = 0
-        self._awaited: list[Identity] = []
-        self._acted_at = 0.0
-        self._killing = False
+        self._awaited: list[Process] = []
+        self._acted_at = math.inf
         self._named = 0
+        self.is_killing = False
         self.leader: Identity | None = None
         self.sent: set[tuple[int, int]] = set()
         """Each PID and signal that was sent to it."""
+
+    def take_in(self, entry: Entry, pids: list[int]) -> None:
+        """Learn from an entry of the journal, whether it is new or an earlier warden's."""
+        if entry["type"] == "began":
+            self.leader = entry.get("leader")
+        elif entry["type"] == "killing":
+            self.is_killing, self._acted_at = True, entry["at"]
+        elif entry["type"] == "signalled":
+            self.sent.update((pid, entry["signal"]) for pid in pids)
+            self._named += len(entry["named"])
+            self._acted_at = self._acted_at if self.is_killing else entry["at"]
+
+    def has_waited(self, now: float, seconds: float) -> bool:
+        """Return whether the signals began this long ago."""
+        return now >= min(self._term_at, self._kill_at) + seconds
 
     @property
     def is_scheduled(self) -> bool:
@@ -43,59 +60,55 @@ class Ladder:
         if deadlines["waves"] is not None:
             self._waves, self._wave, self._awaited = deadlines["waves"], 0, []
 
-    def advance(self, now: float) -> float:
-        """Do what is due, and return when to be called again."""
-        if now >= self._kill_at:
-            self._kill(now)
-            return now + self._pause(now)
-        if now < self._term_at:
+    def advance(self, now: float, tree: Descendants | Remains, table: Table, pause: float) -> float:
+        """Do what is due, and return when to be called again: after `pause` or later, if we can."""
+        if now < min(self._term_at, self._kill_at):
             return min(self._term_at, self._kill_at)
-        until = self._terminate(now)
-        return min(now + self._pause(now), until, self._kill_at)
+        if now >= self._kill_at:
+            self._kill(tree, table)
+            return now + max(self._pause(now), pause)
+        until = self._terminate(now, lambda: tree.members(table))
+        # The keeper tells of its own children's exits. For the rest, look often at first.
+        told = isinstance(tree, Descendants) and [p.ppid for p in self._awaited[-1:]] == [
+            tree.keeper
+        ]
+        pause = max(_LONGEST_PAUSE if told else self._pause(now), pause)
+        return min(now + pause, until, self._kill_at)
 
     def _pause(self, now: float) -> float:
-        # Only our own children announce their exits. For the rest, look often at first.
-        return min(max((now - self._acted_at) / 10, 0.005), 0.5)
+        since = self._term_at if self._acted_at == math.inf else self._acted_at
+        return min(max((now - since) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
-    def _terminate(self, now: float) -> float:
+    def _terminate(self, now: float, everyone: Callable[[], list[Process]]) -> float:
         waves = [*(self._waves or [self._leader_first()]), _EVERYONE]
         while True:
             wave = waves[self._wave]
-            while self._awaited and not procfs.find(self._awaited[-1]):
+            while self._awaited and not procfs.find(self._awaited[-1].identity):
                 self._awaited.pop()
             if not self._awaited:
-                members = self._members(wave, waves[self._wave + 1 :])
-                self._awaited = [process.identity for process in members]
-                self._send(members, self._signal, now)
+                self._awaited = _members(wave, waves[self._wave + 1 :], everyone)
+                self._send(self._awaited, self._signal)
                 wave["until"] = min(wave["until"], now + wave.get("within", math.inf))
             waits = bool(self._awaited) or wave.get("pause", False)
             if wave is _EVERYONE or (waits and now < wave["until"]):
                 return wave["until"]
             if wave["kill"]:
-                self._send(_live(self._awaited), signal.SIGKILL, now)
+                self._send(_live([process.identity for process in self._awaited]), signal.SIGKILL)
             self._wave, self._awaited = self._wave + 1, []
 
     def _leader_first(self) -> Wave:
         members: list[Identity] = [self.leader] if self.leader else []
         return {"members": members, "until": (self._term_at + self._kill_at) / 2, "kill": False}
 
-    def _members(self, wave: Wave, later: list[Wave]) -> list[Process]:
-        if wave["members"] is not None:
-            return _live(wave["members"])
-        spared = {tuple(identity) for other in later for identity in other["members"] or ()}
-        return [process for process in self._tree.members() if process.identity not in spared]
-
-    def _kill(self, now: float) -> None:
-        if not self._killing:
-            self._killing, self._acted_at = True, now
-            self._journal({"type": "killing", "at": time.monotonic()})
+    def _kill(self, tree: Descendants | Remains, table: Table) -> None:
+        if not self.is_killing:
+            self._journal({"type": "killing", "at": time.monotonic()}, [])
         # The youngest first: it is the one most likely to fork again.
-        members = self._tree.members()[::-1]
-        self._send(members, signal.SIGKILL, self._acted_at)
-        if self._tree.cgroup:
-            cgroups.kill(self._tree.cgroup)
+        self._send(tree.members(table)[::-1], signal.SIGKILL)
+        if tree.cgroup:
+            cgroups.kill(tree.cgroup)
 
-    def _send(self, processes: list[Process], signum: int, now: float) -> None:
+    def _send(self, processes: list[Process], signum: int) -> None:
         if signum != signal.SIGKILL:  # A second SIGTERM means "hurry" to many programs.
             processes = [p for p in processes if (p.pid, signum) not in self.sent]
         # Read the commands before any signal, since a parent's death can take its children along.
@@ -110,10 +123,7 @@ class Ladder:
                     # A stopped process runs no handler until it is continued.
                     procfs.send_signal(process.identity, signal.SIGCONT)
         if pids := [process.pid for process in fresh if process.pid in reached]:
-            self.sent.update((pid, signum) for pid in pids)
             named = [(pid, commands[pid]) for pid in pids if pid in commands]
-            self._named += len(named)
-            self._acted_at = now
             self._journal(
                 {
                     "type": "signalled",
@@ -121,8 +131,16 @@ class Ladder:
                     "signal": int(signum),
                     "count": len(pids),
                     "named": named,
-                }
+                },
+                pids,
             )
+
+
+def _members(wave: Wave, later: list[Wave], everyone: Callable[[], list[Process]]) -> list[Process]:
+    if wave["members"] is not None:
+        return _live(wave["members"])
+    spared = {tuple(identity) for other in later for identity in other["members"] or ()}
+    return [process for process in everyone() if process.identity not in spared]
 
 
 def _live(identities: list[Identity]) -> list[Process]:

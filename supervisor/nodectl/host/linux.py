@@ -1,14 +1,17 @@
 """System calls that Python does not wrap, or not in every build."""
 
+import contextlib
 import ctypes
-import errno
+import fcntl
 import os
 import resource
+import select
 import signal
 import struct
 from collections.abc import Collection
 
 _MFD_CLOEXEC = 1
+_PUNCH_HOLE = 3  # With FALLOC_FL_KEEP_SIZE.
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424
@@ -22,6 +25,7 @@ _ALL_DESCRIPTORS = (1 << 31) - 1
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up once, here, and not in every keeper.
 _prctl, _syscall, _signal = _libc.prctl, _libc.syscall, _libc.signal
+_sigprocmask = _libc.sigprocmask
 
 
 def _checked(result: int) -> int:
@@ -48,23 +52,52 @@ def pidfd_send_signal(pidfd: int, signum: int) -> None:
     _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
 
 
-def memfd_create(name: str) -> int:
-    if not hasattr(_libc, "memfd_create"):  # Before glibc 2.27.
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+def nameless_file(name: str, folder: str) -> int:
+    """Open a new file in memory or, where that is refused, one that is removed from `folder`."""
+    if hasattr(_libc, "memfd_create"):  # Since glibc 2.27.
+        with contextlib.suppress(OSError):
+            return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+    path = f"{folder}/{name}.{os.getpid()}.tmp"
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.unlink(path)
+    return fd
+
+
+def punch_hole(fd: int, length: int) -> None:
+    """Free the start of a file. It then reads as zeros."""
+    _checked(_libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_long(0), ctypes.c_long(length)))
 
 
 def close_all_but(*keep: int) -> None:
     """Close every descriptor above standard error, except those in `keep`."""
     low = 3
-    for fd in [*sorted(keep), None]:
-        high = _ALL_DESCRIPTORS if fd is None else fd - 1
-        if low <= high and _syscall(_SYS_CLOSE_RANGE, low, high, 0) < 0:
-            # Before Linux 5.9. Close only the open ones: in Docker, the limit is a billion.
-            for each in map(int, os.listdir("/proc/self/fd")):
-                if low <= each <= high:
-                    os.closerange(each, each + 1)
-        low = max(low, high + 2)
+    for fd in sorted(keep):
+        if low < fd:
+            _close_from(low, fd - 1)
+        low = max(low, fd + 1)
+    _close_from(low)
+
+
+def _close_from(low: int, high: int = _ALL_DESCRIPTORS) -> None:
+    if _syscall(_SYS_CLOSE_RANGE, low, high, 0) == 0:
+        return
+    # Before Linux 5.9. Of a long range, close only the open ones: Docker's limit is a billion.
+    few = high - low < 256
+    for fd in range(low, high + 1) if few else map(int, os.listdir("/proc/self/fd")):
+        if low <= fd <= high:
+            os.closerange(fd, fd + 1)
+
+
+def is_readable(fd: int, seconds: float = 0.0) -> bool:
+    poll = select.poll()  # `select` fails on descriptors from 1024 on.
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def shrink_pipe(fd: int) -> None:
+    """Give a pipe the smallest buffer, since a user's pipe buffers have a common limit."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 1)
 
 
 def get_limit(number: int) -> tuple[int, int]:
@@ -86,32 +119,30 @@ def raise_file_limit() -> None:
 
 def reset_signals(keep: Collection[int]) -> None:
     """Undo what exec would keep: the mask, and ignored signals other than those in `keep`."""
-    signal.set_wakeup_fd(-1)
     for signum in _CATCHABLE:
         if signum not in keep:
             _signal(signum, None)  # SIG_DFL. The signal module takes ten times as long.
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    mask_signals(signal.SIG_SETMASK, bytes(_SIGSET_SIZE))
 
 
 _CATCHABLE = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
-def signal_pipe(*signums: int) -> int:
-    """Return a descriptor from which each of these signals is read as one byte."""
-    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+def signal_set(signums: Collection[int]) -> bytes:
+    mask = ctypes.create_string_buffer(_SIGSET_SIZE)
     for signum in signums:
-        signal.signal(signum, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signums)
-    return read_end
+        _checked(_libc.sigaddset(mask, int(signum)))
+    return mask.raw
+
+
+def mask_signals(how: int, signums: bytes) -> None:
+    """Like `signal.pthread_sigmask`, which takes longer than a fork to list the old mask."""
+    _sigprocmask(how, signums, None)
 
 
 def signalfd(signums: Collection[int]) -> int:
     """Block these signals, and return a descriptor for `read_signalfd`. Ignored ones come too."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signums)
-    mask = ctypes.create_string_buffer(_SIGSET_SIZE)
-    for signum in signums:
-        _checked(_libc.sigaddset(mask, int(signum)))
+    mask_signals(signal.SIG_BLOCK, mask := signal_set(signums))
     return _checked(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
 
 

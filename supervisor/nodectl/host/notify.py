@@ -1,12 +1,15 @@
 """sd_notify in both directions: to systemd above us, and from services below us."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import struct
+from collections.abc import Collection, Iterator
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 _CREDENTIALS = struct.Struct("iII")
+_MOST_AT_ONCE = 1024
 
 
 def tell_systemd(text: str) -> None:
@@ -25,19 +28,33 @@ def watchdog_period() -> float | None:
     return int(microseconds) / 1e6 if ours and microseconds.isdigit() else None
 
 
-class Listener:
-    """A service's NOTIFY_SOCKET. It is abstract, since the service may not see our folder."""
+def listen(uid: int) -> tuple[socket.socket, str]:
+    """Return a service's NOTIFY_SOCKET, which this user owns, and its address.
 
-    def __init__(self, uid: int) -> None:
-        self._uids = {uid, os.geteuid()}
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self.socket.bind("")
-        self.address = "@" + self.socket.getsockname()[1:].decode()
+    It is abstract, since the service may not see our folder.
+    """
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    listener.bind("")
+    with contextlib.suppress(PermissionError):
+        os.fchown(listener.fileno(), uid, -1)
+    return listener, "@" + listener.getsockname()[1:].decode()
 
-    def receive(self) -> list[bytes]:
-        """Return the lines of the next message, unless another user sent it."""
-        # There is room for the credentials alone, so the kernel closes any descriptor sent along.
-        data, extras, _, _ = self.socket.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
-        _, uid, _ = _CREDENTIALS.unpack(extras[0][2])
-        return data.split(b"\n") if uid in self._uids else []
+
+def signal_arrivals(fd: int) -> None:
+    """Have each message to this socket send us SIGIO."""
+    fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def receive(fd: int, uids: Collection[int]) -> Iterator[list[bytes]]:
+    """Yield the lines of each waiting message that one of these users has sent."""
+    with socket.socket(fileno=os.dup(fd)) as listener:
+        for _ in range(_MOST_AT_ONCE):
+            try:
+                # With room for the credentials alone, the kernel closes any descriptor sent along.
+                data, extras, _, _ = listener.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+            except BlockingIOError:
+                return
+            if _CREDENTIALS.unpack(extras[0][2])[1] in uids:
+                yield data.split(b"\n")

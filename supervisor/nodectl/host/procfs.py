@@ -1,15 +1,22 @@
 """Reads processes from /proc, and signals one without hitting another that has reused its PID."""
 
 import contextlib
+import errno
+import functools
+import io
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from nodectl.host import linux
 from nodectl.host.protocol import Identity
 
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _MOST_RELISTINGS = 20
+_PATIENT: set[int] = set()
+
+T = TypeVar("T")
 
 
 class Process(NamedTuple):
@@ -32,10 +39,26 @@ class Process(NamedTuple):
         return self.state not in "ZX" or self.threads > 1
 
 
+def wait_out_shortages() -> None:
+    """From now on, wait for a free descriptor. Without one, every process looks dead."""
+    _PATIENT.add(os.getpid())
+
+
+def _open(opener: Callable[..., T], *arguments: object) -> T:
+    while True:
+        try:
+            return opener(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE) or os.getpid() not in _PATIENT:
+                raise
+        linux.raise_file_limit()
+        time.sleep(0.02)
+
+
 def read_file(path: str) -> bytes:
     """Return the content of a file, or nothing if it cannot be read, as is usual in /proc."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with _open(io.FileIO, path) as file:
             return file.readall()
     except OSError:
         return b""
@@ -57,20 +80,28 @@ def threads(pid: int) -> dict[int, tuple[str, int]]:
 
 
 def read(pid: int) -> Process | None:
-    head, _, tail = read_file(f"/proc/{pid}/stat").rpartition(b")")
+    try:
+        fd = _open(os.open, f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            head, _, tail = os.read(fd, 2048).rpartition(b")")
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
     if not head:
         return None
-    fields = tail.split()
-    return Process(
-        pid=pid,
-        started=int(fields[19]),
-        ppid=int(fields[1]),
-        pgid=int(fields[2]),
-        session=int(fields[3]),
-        state=fields[0].decode(),
-        threads=int(fields[17]),
-        name=head.partition(b"(")[2].decode(errors="replace"),
-    )
+    fields, name = tail.split(None, 20), head.partition(b"(")[2].decode(errors="replace")
+    ppid, pgid, session = int(fields[1]), int(fields[2]), int(fields[3])
+    state, count = fields[0].decode(), int(fields[17])
+    return Process(pid, int(fields[19]), ppid, pgid, session, state, count, name)
+
+
+def wait_status(zombie: Process) -> int | None:
+    """Return the status that a zombie's parent would get. Another user's reads as unknown."""
+    with contextlib.suppress(OSError, IndexError):
+        if os.geteuid() in (0, os.stat(f"/proc/{zombie.pid}").st_uid):
+            return int(read_file(f"/proc/{zombie.pid}/stat").rpartition(b")")[2].split()[49])
+    return None
 
 
 def identify(pid: int) -> tuple[int, int]:
@@ -91,6 +122,7 @@ def argv(process: Process) -> list[str]:
     return raw.decode(errors="replace").split("\0") if raw else [f"[{process.name}]"]
 
 
+@functools.cache
 def boot() -> str:
     """Return a name for this boot and PID namespace. An identity holds only within those."""
     boot_id = read_file("/proc/sys/kernel/random/boot_id").decode().strip()
@@ -107,15 +139,20 @@ def is_this_boot(recorded: str) -> bool:
     return theirs == ours and (then == now or "0" in (then, now))
 
 
-def scan() -> list[Process]:
-    """Return every process, zombies included, with the most recently seen last."""
+def scan(read_one: Callable[[int, int], Process | None] | None = None) -> list[Process]:
+    """Return every process, zombies included, with the most recently seen last.
+
+    `read_one` takes the place of `read`. It also gets the inode of /proc/PID.
+    """
     seen: dict[str, Process | None] = {}
     # A process that forks and exits between the listing and the read would be missed.
     for _ in range(_MOST_RELISTINGS):
-        fresh = [name for name in os.listdir("/proc") if name.isdigit() and name not in seen]
+        fresh = [e for e in _open(os.scandir, "/proc") if e.name not in seen and e.name.isdigit()]
         if not fresh:
             break
-        seen.update((name, read(int(name))) for name in fresh)
+        for entry in fresh:
+            pid = int(entry.name)
+            seen[entry.name] = read_one(pid, entry.inode()) if read_one else read(pid)
     return [process for process in seen.values() if process]
 
 
@@ -149,7 +186,7 @@ def descendants(root: int) -> list[Process]:
 def _children(parent: int) -> list[Process]:
     pids = []
     with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{parent}/task"):
+        for thread in _open(os.listdir, f"/proc/{parent}/task"):
             pids += read_file(f"/proc/{parent}/task/{thread}/children").split()
     return [child for pid in pids if (child := read(int(pid))) and child.ppid == parent]
 

@@ -1,4 +1,4 @@
-"""The specification of what the launcher, the keepers and the daemon say to each other.
+"""The specification of what the launcher, the warden and the daemon say to each other.
 
 Each message is one line of JSON with a "type". A new daemon must adopt old keepers, so a message
 keeps its meaning for good. Each side ignores the types and fields that it does not know, and a
@@ -11,7 +11,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict
 
-PROTOCOL = 1
+PROTOCOL = 2
+"""In protocol 1, each keeper spoke for itself on a socket in the state folder, and the launcher
+took `Spawn`. The messages about a run are the same in both, so such keepers are still adopted."""
+
+CANNOT_START = "cannot start a process"
+"""How the error begins if a launch failed for lack of something that nodectl needs."""
 
 Identity = Sequence[int]
 """A PID and its start time in clock ticks. Within one boot, that names one process for good."""
@@ -21,7 +26,7 @@ def encode(message: Mapping[str, object]) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-# From the daemon to a keeper
+# From the daemon, about one run
 
 
 class Wave(TypedDict):
@@ -40,7 +45,7 @@ class Wave(TypedDict):
 
 
 class Deadlines(TypedDict):
-    """When a keeper is to stop its run. Repeating them can only bring them forward."""
+    """When a run is to be stopped. Repeating them can only bring them forward."""
 
     signal: int
     term_at: float
@@ -84,7 +89,7 @@ class Follow(TypedDict):
 
 
 class Taken(TypedDict):
-    """The journal was read to its end. A keeper that could not store it waits for this."""
+    """The journal was read to its end. A keeper of protocol 1 may be waiting for this."""
 
     type: Literal["taken"]
 
@@ -92,7 +97,7 @@ class Taken(TypedDict):
 ToKeeper = Stop | Watch | Start | Follow | Taken
 
 
-# From the daemon to the launcher
+# From the daemon to the warden
 
 
 class Account(TypedDict):
@@ -121,7 +126,7 @@ class Remains(TypedDict):
 
 
 class Spawn(TypedDict):
-    """Fork a keeper, which starts `argv` as the leader of a run. Answered by `Spawned`."""
+    """Fork a keeper, which starts `argv` as the leader of a run."""
 
     type: Literal["spawn"]
     run: str
@@ -143,7 +148,7 @@ class Spawn(TypedDict):
     attached: bool
     """Whether the leader shares the launcher's standard streams."""
     in_job: NotRequired[bool]
-    """Set by the launcher for an attached run at a terminal. Keeper and leader then stay in the
+    """Set by the warden for an attached run at a terminal. Keeper and leader then stay in the
     launcher's process group, which is the job that the shell and the terminal control."""
     discard_stdout: bool
     notify: bool
@@ -153,8 +158,47 @@ class Spawn(TypedDict):
     """If set, start nothing, and hold what a killed keeper left."""
 
 
+class Order(Spawn):
+    """A process for a keeper to start, as the warden writes it in the ledger."""
+
+    offset: NotRequired[int]
+    """Where the run's output begins in the service's log."""
+    label: NotRequired[str]
+    generation: NotRequired[int]
+    streams: NotRequired[Sequence[str | None]]
+    """These three are from `Start`."""
+
+
+class Attach(TypedDict):
+    """Send all that is known of this run, and from then on all that happens to it."""
+
+    type: Literal["attach"]
+    run: str
+    spawn: Spawn | None
+    """What to launch first, unless that has been done."""
+
+
+class ToRun(TypedDict):
+    type: Literal["to"]
+    run: str
+    message: ToKeeper
+
+
+class Forget(TypedDict):
+    """Remove all that is kept of a run that has ended. Answered by `Forgotten`."""
+
+    type: Literal["forget"]
+    run: str
+
+
+ToWarden = Attach | ToRun | Forget
+
+
+# From the daemon to the launcher
+
+
 class Alive(TypedDict):
-    """The daemon's heartbeat."""
+    """A heartbeat."""
 
     type: Literal["alive"]
 
@@ -187,13 +231,6 @@ class Reloaded(TypedDict):
     hangups: int
 
 
-class Forget(TypedDict):
-    """Close the pipe that is held for this run."""
-
-    type: Literal["forget"]
-    run: str
-
-
 class Exit(TypedDict):
     """Exit with this code once the daemon has exited."""
 
@@ -210,7 +247,31 @@ class Upgrade(TypedDict):
     """Set by the launcher itself, when there is no working interpreter to fall back on."""
 
 
-ToLauncher = Spawn | Alive | Notify | Budget | Stopping | Reloaded | Forget | Exit | Upgrade
+ToLauncher = Alive | Notify | Budget | Stopping | Reloaded | Exit | Upgrade
+
+
+# From the warden to the launcher, with descriptors
+
+
+class Hold(TypedDict):
+    """Keep this pipe open until the run is forgotten, and give it to each new warden."""
+
+    type: Literal["hold"]
+    run: str
+
+
+class Fork(TypedDict):
+    """`Hold` the first descriptor, and fork a keeper with the others as its ledger."""
+
+    type: Literal["fork"]
+    run: str
+    attached: bool
+    in_job: bool
+    count: int
+    """How many others were sent."""
+
+
+WardenRequest = Alive | Hold | Fork | Forget
 
 
 # From the launcher to the daemon
@@ -242,16 +303,18 @@ class PassOn(TypedDict):
     signal: int
 
 
-class Spawned(TypedDict):
-    type: Literal["spawned"]
-    run: str
-    error: str | None
+class NewWarden(TypedDict):
+    """The warden has been replaced, so connect again."""
+
+    type: Literal["warden"]
+    replaced: str
+    """How the last one ended."""
 
 
-FromLauncher = Hello | Signal | PassOn | Spawned
+FromLauncher = Hello | Signal | PassOn | NewWarden
 
 
-# From a keeper to the daemon: the entries of its journal. A daemon that connects gets all of them
+# To the daemon, about one run: the entries of its journal. A daemon that attaches gets all of them
 # from the start, then `Replayed`, then each new entry. The journal is also stored when it ends.
 
 
@@ -287,6 +350,7 @@ class Refused(TypedDict):
     type: Literal["refused"]
     at: float
     error: str
+    """It begins with `CANNOT_START` if the trouble is nodectl's own, as when no process is free."""
 
 
 class Started(TypedDict):
@@ -352,7 +416,7 @@ class Ended(TypedDict):
 Entry = Began | Launched | Refused | Started | Notified | Exited | Signalled | Killing | Ended
 
 
-# From a keeper to the daemon, outside the journal. These have no "at".
+# To the daemon, about one run but outside the journal. These have no "at".
 
 
 class Replayed(TypedDict):
@@ -375,9 +439,40 @@ class Watchdog(TypedDict):
 FromKeeper = Entry | Replayed | Output | Watchdog
 
 
-# In the environment of a launcher or a daemon that is being started
+# From the warden to the daemon
 
-HANDOVER = "NODECTL_HANDOVER"
+
+class Runs(TypedDict):
+    """The first message: the runs that have been launched and not forgotten."""
+
+    type: Literal["runs"]
+    runs: list[str]
+    pid: int
+
+
+class Lost(TypedDict):
+    """Nothing more will be said of this run: it has no keeper, and its journal has no end."""
+
+    type: Literal["lost"]
+    unknown: NotRequired[bool]
+    """Whether nothing at all was said. The state folder may have its keeper or its journal."""
+
+
+class OfRun(TypedDict):
+    type: Literal["of"]
+    run: str
+    message: FromKeeper | Lost
+
+
+class Forgotten(TypedDict):
+    type: Literal["forgotten"]
+    run: str
+
+
+FromWarden = Runs | OfRun | Forgotten
+
+
+# In the environment of a launcher or a daemon that is being started
 
 
 class Handover(TypedDict):
@@ -385,7 +480,9 @@ class Handover(TypedDict):
 
     folder: str
     fds: dict[str, int]
-    """The descriptors "lock", "launch" (a file of what to run), "control" and perhaps "http"."""
+    """The descriptors "lock", "launch" (a file of what to run), "control" and perhaps "http".
+    A daemon also gets "launcher" and "warden". Through the latter it sends each warden one end of
+    a new connection."""
     cgroup: str | None
     foreground: bool
     sole_reaper: bool | None
@@ -393,6 +490,10 @@ class Handover(TypedDict):
     inherited: list[str]
     """The runs that an earlier launcher began, whose orphans do not come to this one."""
     keepers: list[int]
+    adopted: NotRequired[list[Identity]]
+    """The keepers of earlier launchers."""
+    wardens: NotRequired[list[Identity]]
+    """Earlier wardens, which must be dead before the next one logs anything."""
     job_keeper: NotRequired[int]
     """The keeper of the run that is `in_job`."""
     fifos: dict[str, int]

@@ -1,97 +1,70 @@
-"""Everything that happens to a leader between fork and exec."""
+"""Everything that happens to a run's process between fork and exec."""
 
 import contextlib
 import errno
 import os
 import resource
 import warnings  # noqa: F401  (os.execvpe would import it lazily)
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from nodectl.host import cgroups, linux, procfs, signals
-from nodectl.host.protocol import Spawn
-
-
-class _RefusedError(Exception):
-    pass
+from nodectl.host import cgroups, ledger, linux, procfs, signals
+from nodectl.host.protocol import Order
 
 
-def spawn(request: Spawn, output: int | None) -> tuple[int, int]:
-    """Fork a leader. Return its PID, and a pipe that ends at its exec or says why there was none.
+def become(order: Order, failures: int | None) -> None:
+    """Run the order's program in this process. Returns only if that fails.
 
-    Without `output`, the leader shares our standard streams.
+    It then says why on `failures`, or without that in the run's output.
     """
-    read_end, write_end = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _enter(request, output, write_end)
-            _execute(request["argv"], request["env"])
-        except Exception as error:
-            os.write(write_end, str(error).encode(errors="replace"))
-        finally:
-            os._exit(127)
-    os.close(write_end)
-    return pid, read_end
-
-
-def spawn_beside(request: Spawn, output: int, streams: Sequence[str | None]) -> int:
-    """Fork one more process for a run, and return its PID. It reports a failure in its output."""
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _enter(request, output)
-            for fd, path in enumerate(streams, start=1):
-                with contextlib.suppress(OSError):
-                    if path:
-                        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), fd)
-            _execute(request["argv"], request["env"])
-        except Exception as error:
-            os.write(2, f"nodectl: {error}\n".encode(errors="replace"))
-        finally:
-            os._exit(127)
-    return pid
-
-
-@contextlib.contextmanager
-def _step(what: str) -> Iterator[None]:
+    step = _Step()
     try:
-        yield
-    except (OSError, ValueError) as error:
-        raise _RefusedError(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
+        _enter(order, step, [] if failures is None else [failures])
+        step.doing = f"run {order['argv'][0]}"
+        _execute(order["argv"], order["env"])
+    except Exception as error:
+        why = f"cannot {step.doing}: {getattr(error, 'strerror', None) or error}"
+        line = f"nodectl: {why}\n" if failures is None else why
+        os.write(failures or 2, line.encode(errors="replace"))
 
 
-def _enter(request: Spawn, output: int | None, *keep_open: int) -> None:
+class _Step:
+    doing = "start a process"
+
+
+def _enter(order: Order, step: _Step, keep_open: list[int]) -> None:
     """Take on the session, cgroup, streams, limits, user and folder of the run."""
-    if not request.get("in_job"):
+    if not order.get("in_job"):
         os.setsid()
-    if cgroup := request["cgroup"]:
-        # Here and not from the parent afterwards: by then a grandchild could be outside.
-        with _step(f"enter the cgroup {cgroup}"):
-            cgroups.create_run(cgroup, request["cgroup_limits"])
-            cgroups.enter(cgroup)
-    if output is not None:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-    if request["discard_stdout"]:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if not order["attached"]:  # The keeper's own input and output are /dev/null.
+        if not order["discard_stdout"]:
+            os.dup2(ledger.OUTPUT, 1)
+        os.dup2(ledger.OUTPUT, 2)
     linux.close_all_but(*keep_open)
+    if cgroup := order["cgroup"]:
+        # Here and not from the parent afterwards: by then a grandchild could be outside.
+        step.doing = f"enter the cgroup {cgroup}"
+        cgroups.create_run(cgroup, order["cgroup_limits"])
+        cgroups.enter(cgroup)
     _drop_oom_protection()
-    for number, soft, hard in request["inherited_limits"]:
+    for number, soft, hard in order["inherited_limits"]:
         with contextlib.suppress(OSError, ValueError):  # Our own hard limit may be lower.
             linux.set_limit(number, soft, hard)
-    for name, value in request["limits"].items():
-        with _step(f"set the limit {name} to {'max' if value is None else value}"):
-            _set_limit(getattr(resource, f"RLIMIT_{name.upper()}"), value)
-    os.umask(request["umask"])
-    if (user := request["user"]) and user["uid"] != os.geteuid():
-        with _step(f"become the user {user['name']}"):
-            os.setgroups(user["groups"])
-            os.setgid(user["gid"])
-            os.setuid(user["uid"])
-    with _step(f"enter the folder {request['directory']}"):
-        os.chdir(request["directory"])
-    linux.reset_signals(keep=signals.shields() if request["attached"] else ())
+    for name, value in order["limits"].items():
+        step.doing = f"set the limit {name} to {'max' if value is None else value}"
+        _set_limit(getattr(resource, f"RLIMIT_{name.upper()}"), value)
+    os.umask(order["umask"])
+    if (user := order["user"]) and user["uid"] != os.geteuid():
+        step.doing = f"become the user {user['name']}"
+        os.setgroups(user["groups"])
+        os.setgid(user["gid"])
+        os.setuid(user["uid"])
+    step.doing = f"enter the folder {order['directory']}"
+    os.chdir(order["directory"])
+    for fd, path in enumerate(order.get("streams", ()), start=1):
+        with contextlib.suppress(OSError):
+            if path:
+                os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), fd)
+    linux.reset_signals(keep=signals.shields() if order["attached"] else ())
 
 
 def _drop_oom_protection() -> None:
@@ -108,10 +81,9 @@ def _set_limit(number: int, value: int | None) -> None:
 
 
 def _execute(argv: Sequence[str], env: dict[str, str]) -> None:
-    with _step(f"run {argv[0]}"):
-        try:
-            os.execvpe(argv[0], list(argv), env)
-        except FileNotFoundError:
-            there = "/" in argv[0] and os.path.exists(argv[0])
-            why = "its #! line names no program (CRLF line ends?)" if there else "no such program"
-            raise OSError(errno.ENOENT, why) from None
+    try:
+        os.execvpe(argv[0], list(argv), env)
+    except FileNotFoundError:
+        there = "/" in argv[0] and os.path.exists(argv[0])
+        why = "its #! line names no program (CRLF line ends?)" if there else "no such program"
+        raise OSError(errno.ENOENT, why) from None

@@ -23,7 +23,7 @@ from nodectl.host import folder as sockets
 from nodectl.host import linux, procfs, records
 from nodectl.host.folder import Folder, UnfitError
 from nodectl.host.protocol import Handover
-from nodectl.lifecycle import Notify, names, owners, spawn
+from nodectl.lifecycle import Notify, names, owners, spawn, survivors
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, caller
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -95,7 +95,8 @@ class LockedNode:
         self._descriptors = descriptors
         self._notify = notify
         self._state = state.load(folder, self._warn)
-        self._live = folder.live_runs()
+        self._survivors = survivors.find(folder)
+        self._live = self._survivors.runs
         if self._state and not procfs.is_this_boot(self._state.launch.boot) and not self._live:
             # Its PIDs and cgroups are from another boot or container, and mean nothing here.
             self._warn("the node was not stopped before the machine or its container went down")
@@ -181,10 +182,10 @@ class LockedNode:
         for run in self._folder.known_runs():
             if (began := journals.began(self._folder, run)) and began["cgroup"]:
                 return os.path.dirname(began["cgroup"])
-        return None
+        return next(map(os.path.dirname, self._survivors.cgroups), None)
 
     def _handover(self, launch: Launch, http: socket.socket | None) -> Handover:
-        launch_fd = _nameless_file(self._folder)
+        launch_fd = linux.nameless_file("launch", self._folder.path)
         self._descriptors.callback(os.close, launch_fd)
         with open(launch_fd, "wb", closefd=False) as file:
             file.write(json.dumps(msgspec.to_builtins(launch)).encode())
@@ -203,23 +204,16 @@ class LockedNode:
             "cgroup": launch.cgroup,
             "foreground": False,
             "sole_reaper": None,
-            "inherited": self._folder.known_runs(),
+            "inherited": [*{*self._folder.known_runs(), *self._live}],
             "keepers": [],
+            "adopted": self._survivors.keepers,
+            "wardens": self._survivors.wardens,
             "fifos": {},
             "asked": [],
             "upgraded": False,
             "fallback": None,
             "stop": None,
         }
-
-
-def _nameless_file(folder: Folder) -> int:
-    """Open a file for the launch: in memory if possible, so that it outlasts a failing disk."""
-    with contextlib.suppress(OSError):
-        return linux.memfd_create("launch")
-    fd = records.private(path := f"{folder.path}/launch.tmp", os.O_RDWR | os.O_CREAT | os.O_TRUNC)
-    os.unlink(path)
-    return fd
 
 
 def _new_launch(

@@ -103,8 +103,8 @@ def is_of(process: procfs.Process, folder: Folder) -> bool:
 
 
 def folder_of(process: procfs.Process) -> Folder | None:
-    """The node of which this process is the launcher or a keeper."""
-    ours = process.name in ("nodectl-launch", "nodectl-keeper")
+    """The node of which this process is the launcher, the warden or a keeper."""
+    ours = process.name in ("nodectl-launch", "nodectl-warden", "nodectl-keeper")
     return Folder(path) if ours and (path := procfs.argv(process)[-1]).startswith("/") else None
 
 

@@ -20,7 +20,7 @@ from nodectl.core.ids import RunId
 from nodectl.host import records
 from nodectl.host.folder import Folder
 from nodectl.host.trees import MARKER
-from nodectl.lifecycle import locate, owners, unitfile
+from nodectl.lifecycle import locate, owners, survivors, unitfile
 from nodectl.lifecycle.errors import NodectlError
 
 FLAG = "--as-ray"
@@ -113,7 +113,11 @@ def vacant_node() -> Iterator[Folder]:
 
 
 def _is_taken(folder: Folder) -> bool:
-    return locate.is_running(folder) or bool(folder.live_runs()) or os.path.exists(folder.unit)
+    return (
+        locate.is_running(folder)
+        or bool(survivors.find(folder).runs)
+        or os.path.exists(folder.unit)
+    )
 
 
 def nodes_to_stop() -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import signal
 import subprocess
@@ -11,9 +10,10 @@ import threading
 from collections.abc import Iterator
 from typing import NoReturn
 
-from nodectl.host import cgroups, launcher, notify, procfs, records, signals
+from nodectl.host import cgroups, notify, procfs, records, signals
+from nodectl.host import handover as handovers
 from nodectl.host.folder import Folder
-from nodectl.host.protocol import HANDOVER, Handover
+from nodectl.host.protocol import Handover
 
 _MODULE = "nodectl.host.launcher"
 _LARGEST_OWN_LOG = 1 << 20
@@ -22,10 +22,9 @@ _LARGEST_OWN_LOG = 1 << 20
 def in_foreground(handover: Handover) -> NoReturn:
     """Become the launcher, so that it has the PID that systemd or the container watches."""
     handover["foreground"] = True
-    argv, env = launcher.command(sys.executable, _MODULE, handover)
     # A signal that comes meanwhile stays pending until the launcher reads it.
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.TAKEN)
-    os.execve(argv[0], argv, env)
+    handovers.execute(sys.executable, _MODULE, handover)
 
 
 def in_background(handover: Handover) -> int:
@@ -37,28 +36,31 @@ def in_background(handover: Handover) -> int:
             for name, fd in handover["fds"].items():
                 fds[name] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
                 copies.callback(os.close, fds[name])
-            return _spawn({**handover, "fds": fds})
+            value, inherited = handovers.pack({**handover, "fds": fds})
+            for fd in set(inherited) - {*fds.values()}:
+                copies.callback(os.close, fd)
+            return _spawn(handover, value, inherited)
     except OSError:
         if handover["cgroup"]:
             cgroups.remove_node(handover["cgroup"])
         raise
 
 
-def _spawn(handover: Handover) -> int:
+def _spawn(handover: Handover, value: str, fds: list[int]) -> int:
     env = {key: value for key, value in os.environ.items() if key not in notify.VARIABLES}
     with open(_prepare_log(Folder(handover["folder"])), "ab") as log:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.TAKEN)
         try:
             # Not `os.posix_spawn`, which cannot start a session in conda's Pythons.
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MODULE, handover["folder"]],
-                env={**env, HANDOVER: json.dumps(handover)},
+                handovers.command(sys.executable, _MODULE, handover),
+                env={**env, handovers.VARIABLE: value},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 # Made inheritable in the child alone. If that were done here, as by
-                # `launcher.command`, a child of another thread could get the lock and keep it.
-                pass_fds=list(handover["fds"].values()),
+                # `handovers.execute`, a child of another thread could get the lock and keep it.
+                pass_fds=fds,
                 start_new_session=True,
             )
         finally:

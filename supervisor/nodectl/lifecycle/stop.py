@@ -41,7 +41,9 @@ def _stop_services(daemon: Connection, services: Sequence[str], options: StopOpt
     try:
         return daemon.stop(services, options)
     except NotRunningError:
-        if daemon.folder.live_runs():
+        from nodectl.lifecycle import survivors
+
+        if survivors.find(daemon.folder).runs:
             message = f"the launcher of {daemon.folder.name} died (`nodectl start` first)"
             raise NodectlError(message) from None
         raise
@@ -53,6 +55,11 @@ def _stop_node(daemon: Connection, options: StopOptions, notify: Notify) -> Resu
         silence = _FIRST_SILENCE * 2**attempt  # Longer each time: the machine may only be slow.
         try:
             return daemon.stop((), options.after(time.monotonic() - began), silence)
+        except strays.UnsupervisedStrayError:
+            from nodectl.lifecycle import survivors
+
+            if not survivors.restore(folder):
+                return strays.stop(folder, options.force, notify)
         except (strays.StrayError, disk.HungDiskError):
             return strays.stop(folder, options.force, notify)
         except UnansweredStopError:

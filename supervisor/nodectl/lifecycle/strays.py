@@ -20,6 +20,10 @@ class StrayError(NodectlError):
     """The node runs, but can be reached neither through its folder nor through a spare socket."""
 
 
+class UnsupervisedStrayError(StrayError):
+    """Only keepers are left of such a node."""
+
+
 def has_lost_folder(folder: Folder) -> bool:
     return not (disk.answers(folder.path) and os.path.exists(folder.lock))
 
@@ -33,8 +37,8 @@ def refuse_if_running(folder: Folder) -> None:
             f"{folder.name} runs as pid {launcher.pid}, but {removed} (`nodectl stop`)"
         )
     if kept:
-        raise StrayError(
-            f"{removed}, the launcher died, and pid {_listed(kept)} ran on (kill them)"
+        raise UnsupervisedStrayError(
+            f"{removed}, the launcher died, and pid {_listed(kept)} ran on (`nodectl stop`)"
         )
 
 

@@ -76,8 +76,9 @@ class _Copier(Outlet):
         self._patience = Lines.PATIENCE if held else None
 
     def _copy_block(self, name: str) -> None:
-        offset = self._offsets.get(name, 0)
-        start, data = Log(self._logs, name).read(offset, 1 << 18)
+        log = Log(self._logs, name)
+        offset = log.resume_at(self._offsets.get(name, 0))
+        start, data = log.read(offset, 1 << 18)
         if not data:
             return
         self._offsets[name], self._behind[name] = start + len(data), None

@@ -1,6 +1,7 @@
-"""Reads the journals that keepers store when their run begins and when it ends."""
+"""Reads the journals that are stored when a run begins and when it ends."""
 
 import contextlib
+import os
 from collections.abc import Callable
 
 from nodectl.host import procfs, records
@@ -10,6 +11,9 @@ from nodectl.store import files
 
 
 def _read(path: str) -> list[Entry]:
+    with contextlib.suppress(OSError):
+        if not os.path.getsize(path):  # The run was about to be launched.
+            return []
     entries = (records.read(path) or {"entries": []}).get("entries")
     if isinstance(entries, list) and all(
         isinstance(entry, dict) and entry.keys() >= {"type", "at"} for entry in entries

@@ -1,6 +1,8 @@
-"""Reads the logs that keepers write. Their layout is described in `host/output.py`."""
+"""Reads the logs that the warden writes. Their layout is described in `host/output.py`."""
 
 import bisect
+import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -10,6 +12,8 @@ TAIL = 8192
 """How many bytes to read for a screenful of last lines."""
 
 _BLOCK = 1 << 16
+_LAST_TIME = 1e11
+"""A later time than this is damage, and no date can be made of it."""
 
 
 def names(logs: str) -> list[str]:
@@ -17,6 +21,12 @@ def names(logs: str) -> list[str]:
         return sorted(entry.name for entry in os.scandir(logs) if entry.is_dir())
     except FileNotFoundError:
         return []
+
+
+def marks_in(index: bytes) -> list[tuple[int, float]]:
+    """Return an index's pairs of offset and time, in order, without those that are damaged."""
+    whole = index[: len(index) - len(index) % output.MARK.size]
+    return sorted(mark for mark in output.MARK.iter_unpack(whole) if 0 < mark[1] < _LAST_TIME)
 
 
 class Log:
@@ -33,25 +43,42 @@ class Log:
     def end(self) -> int:
         return output.end_of(self._folder)
 
+    def resume_at(self, offset: int) -> int:
+        """Return where a follower that has read up to `offset` goes on.
+
+        If the log was cut or removed meanwhile, that is the start of its newest segment.
+        """
+        return offset if offset <= self.end() else max(output.segments(self._folder), default=0)
+
     def read(self, offset: int, most: int = _BLOCK) -> tuple[int, bytes]:
-        """Return an offset and bytes from there on. It is `offset`, unless that is rotated away."""
-        starts = output.segments(self._folder)
-        for start in starts[max(bisect.bisect_right(starts, offset) - 1, 0) :]:
-            try:
-                with open(output.segment_path(self._folder, start), "rb", buffering=0) as file:
-                    data = os.pread(file.fileno(), most, max(offset - start, 0))
-            except FileNotFoundError:
-                continue
-            if data:
-                return max(offset, start), data
+        """Return an offset and bytes from there on. It is `offset`, unless those bytes are gone."""
+        for start, end in self._spans(offset):
+            if (first := max(offset, start)) < end:
+                with contextlib.suppress(FileNotFoundError):
+                    with open(output.segment_path(self._folder, start), "rb", buffering=0) as file:
+                        data = os.pread(file.fileno(), min(most, end - first), first - start)
+                    if data:
+                        return first, data
         return offset, b""
+
+    def _spans(self, offset: int = 0) -> Iterator[tuple[int, int]]:
+        """Yield where each segment begins and ends, from the one that holds `offset` on.
+
+        One that was cut leaves a gap before the next. One that was added to ends at the next.
+        """
+        starts = output.segments(self._folder)
+        starts = starts[max(bisect.bisect_right(starts, offset) - 1, 0) :]
+        for start, following in itertools.zip_longest(starts, starts[1:]):
+            with contextlib.suppress(FileNotFoundError):
+                end = start + os.path.getsize(output.segment_path(self._folder, start))
+                yield start, min(end, following or end)
 
     def tail(self, since: int = 0, most: int = TAIL) -> str:
         end = self.end()
         offset, found = max(since, end - most), b""
         while offset < end:
             offset, data = self.read(offset, end - offset)
-            found, offset = found + data, offset + (len(data) or end)
+            found, offset = found + data, offset + len(data) if data else end
         return found.decode(errors="replace")
 
     def start_of_last(self, lines: int) -> int:
@@ -59,7 +86,8 @@ class Log:
         end = position = self.end()
         if not lines:
             return end
-        for start in reversed(output.segments(self._folder)):
+        for start, stop in reversed(list(self._spans())):
+            position = min(position, stop)
             while position > start:
                 low = max(position - _BLOCK, start)
                 found_at, block = self.read(low, position - low)
@@ -78,7 +106,7 @@ class Log:
         for start in output.segments(self._folder):
             for offset, time in self._marks(start):
                 if time >= moment:
-                    return offset
+                    return min(offset, self.end())
         return self.end()
 
     def pieces(self, offset: int, end: int) -> Iterator[tuple[float, int, bytes]]:
@@ -100,8 +128,7 @@ class Log:
                 offset += len(piece)
 
     def _marks(self, start: int) -> list[tuple[int, float]]:
-        data = procfs.read_file(output.segment_path(self._folder, start, "idx"))
-        return list(output.MARK.iter_unpack(data[: len(data) - len(data) % output.MARK.size]))
+        return marks_in(procfs.read_file(output.segment_path(self._folder, start, "idx")))
 
 
 class Lines:

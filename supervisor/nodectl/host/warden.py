@@ -1,0 +1,392 @@
+"""The warden: one process that does for all runs what need not be done by their keepers.
+
+It prepares each launch, logs the output, keeps the journals, and sends the signals of a stop on
+time. It decides nothing. It may be killed at any moment: the launcher then forks another, which
+reads the ledgers. It outlives the launcher for as long as a run does.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+from nodectl.host import ledger, linux, notify, procfs, signals
+from nodectl.host.channel import Channel, Loop, Post
+from nodectl.host.disk import Disk
+from nodectl.host.folder import Folder
+from nodectl.host.kept import Host, KeptRun
+from nodectl.host.ledger import Ledger
+from nodectl.host.protocol import (
+    CANNOT_START,
+    Attach,
+    Fork,
+    FromKeeper,
+    FromWarden,
+    Identity,
+    Lost,
+    Order,
+    Spawn,
+    ToWarden,
+    WardenRequest,
+)
+from nodectl.host.trees import MARKER, Horizon, Table
+
+NAME = "nodectl-warden"
+LAUNCHER = "nodectl-launch"
+"""The launcher's name, which a keeper has too until its ledger is in place."""
+HEARTBEAT = 0.5
+_MOST_FORKS = 16
+"""How many keepers the launcher may owe us. Descriptors that are on their way have a limit."""
+_LONGEST_BACKLOG = 1 << 20
+"""A daemon that is further behind gets only what is in the journals."""
+_SPARE_DESCRIPTORS = 8
+_DESCRIPTORS_OF_A_RUN = 10
+_CHECKS_PER_BEAT = 4
+_STORE_AGAIN_AFTER = 2.0
+_PAUSE_PER_RUN = 0.0005
+"""How much longer a stop waits between two looks at a run, for each run that is stopping."""
+
+
+class Warden:
+    def __init__(
+        self, folder: Folder, launcher: Post, door: Post, pipes: Mapping[str, int]
+    ) -> None:
+        """`door` is where daemons leave their connections. `pipes` are those of all known runs."""
+        self._loop = Loop(self._beat)
+        self._disk = Disk(folder, self._loop, self._on_disk_change)
+        self._host = Host(
+            self._loop, self._disk, self._tell, self._on_change, self._spare_descriptors
+        )
+        self._launcher: Post | None = launcher
+        self._door = door
+        self._pipes = dict(pipes)
+        self._daemon: Channel[ToWarden, FromWarden] | None = None
+        self._attached: set[str] = set()
+        self._runs: dict[str, KeptRun] = {}
+        self._waiting: dict[str, tuple[Spawn, list[ToWarden]]] = {}
+        """Launches that wait their turn, each with what the daemon has said of it since."""
+        self._forgotten: collections.deque[str] = collections.deque()
+        """What the launcher has yet to be told to forget. A frozen one must not block us."""
+        self._forking: set[KeptRun] = set()
+        self._leaving: set[KeptRun] = set()
+        """Runs whose keeper has been told to go, and has not yet."""
+        self._changed: dict[KeptRun, None] = {}
+        self._wakes: dict[KeptRun, float] = {}
+        self._unstored: set[KeptRun] = set()
+        self._to_check: collections.deque[KeptRun] = collections.deque()
+        self._last_horizon = Horizon(0, set())
+        self._beat_at = self._stored_at = 0.0
+        self._is_short = False
+
+    def run(self, keepers: Sequence[int], earlier_wardens: Sequence[Identity]) -> None:
+        linux.set_name(NAME)
+        procfs.wait_out_shortages()  # If one lasts, the launcher replaces us.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Our few children need no reaping.
+        if earlier_wardens:
+            self._disk.doubt(earlier_wardens)
+        for pid in keepers:
+            self._beat()
+            with contextlib.suppress(FileNotFoundError, PermissionError), self._low_ones_spared():
+                self._recover(pid)
+        if self._launcher:
+            self._loop.add(self._launcher.fileno(), self._lose_launcher)
+        self._loop.add(self._door.fileno(), self._admit_daemon)
+        self._tend()
+        while self._settle():
+            self._loop.turn()
+        self._disk.close()
+
+    def _recover(self, pid: int) -> None:
+        deadline = time.monotonic() + 1.0
+        while (process := procfs.read(pid)) and process.alive and process.name == LAUNCHER:
+            if time.monotonic() > deadline:  # Stuck before it has started anything.
+                procfs.send_signal(process.identity, signal.SIGKILL)
+                return
+            time.sleep(0.001)
+        files = Ledger.of(pid)
+        frames = files.load()
+        request: Order = frames[0][2]
+        if (name := request["run"]) not in self._pipes:
+            self._pipes[name] = ledger.reopen(pid, ledger.OUTPUT, os.O_RDWR | os.O_NONBLOCK)
+            self._ask_launcher({"type": "hold", "run": name}, self._pipes[name])
+        os.set_blocking(self._pipes[name], False)
+        bell = ledger.reopen(pid, ledger.BELL, os.O_RDONLY | os.O_NONBLOCK)
+        if earlier := self._runs.get(name):  # Its keeper was told to go just before this one came.
+            self._drop(earlier)
+        run = self._runs[name] = KeptRun(self._host, request, files, self._pipes[name])
+        run.listen(bell)
+        run.recover(frames)
+        self._spare_descriptors([run])
+
+    # The launcher
+
+    def _ask_launcher(self, request: WardenRequest, *fds: int) -> None:
+        if self._launcher:
+            with contextlib.suppress(ConnectionError):
+                self._launcher.send(request, fds)
+
+    def _beat(self) -> None:
+        if (now := time.monotonic()) >= self._beat_at + HEARTBEAT and self._launcher:
+            self._beat_at = now
+            if not self._launcher.has_backlog():
+                self._launcher.send_if_room({"type": "alive"})
+
+    def _pass_on_forgotten(self) -> None:
+        while self._forgotten:
+            request: WardenRequest = {"type": "forget", "run": self._forgotten[0]}
+            if self._launcher and not self._launcher.send_if_room(request):
+                self._loop.call_at(time.monotonic() + 0.005, lambda: None)
+                return
+            name = self._forgotten.popleft()
+            if self._daemon:
+                self._daemon.queue({"type": "forgotten", "run": name})
+
+    def _lose_launcher(self) -> None:
+        assert self._launcher
+        self._loop.remove(self._launcher.fileno())
+        self._launcher = None
+        self._waiting.clear()
+
+    # The daemon
+
+    def _admit_daemon(self) -> None:
+        if not (received := self._door.receive()) or not received[1]:
+            if not self._door.open:
+                self._loop.remove(self._door.fileno())
+            return
+        # What the last daemon asked for is done first, so that the new one finds every run.
+        if earlier := self._daemon:
+            for message in earlier.receive_all():
+                self._obey(message)
+            self._loop.remove_channel(earlier)
+            earlier.connection.close()
+        self._attached.clear()
+        self._daemon = Channel(socket.socket(fileno=received[1][0]))
+        self._loop.add_channel(self._daemon, self._obey)
+        runs = [*{*self._pipes, *self._waiting}]
+        self._daemon.send({"type": "runs", "runs": runs, "pid": os.getpid()})
+
+    def _tell(self, run: KeptRun, message: FromKeeper | Lost) -> None:
+        if self._daemon and run.name in self._attached and self._runs.get(run.name) is run:
+            is_hint = message["type"] in ("output", "watchdog")
+            if not (is_hint and self._daemon.backlog > _LONGEST_BACKLOG):
+                self._answer(run.name, message)
+
+    def _answer(self, name: str, message: FromKeeper | Lost) -> None:
+        if self._daemon:
+            self._daemon.queue({"type": "of", "run": name, "message": message})
+
+    def _obey(self, message: ToWarden) -> None:
+        name = message["run"]
+        if message["type"] == "attach":
+            self._attach(message)
+        elif message["type"] == "forget":
+            self._forget(name)
+        elif name in self._waiting:
+            self._waiting[name][1].append(message)
+        elif run := self._runs.get(name):
+            run.obey(message["message"])
+
+    def _attach(self, message: Attach) -> None:
+        name, request = message["run"], message["spawn"]
+        run = self._runs.get(name)
+        self._attached.add(name)
+        if request and name not in self._waiting:
+            # A request that is repeated to a new warden must not start a second copy.
+            is_new = (
+                (not run or run.end == "lost") if request["remains"] else name not in self._pipes
+            )
+            if is_new:
+                if run:
+                    self._drop(run)
+                self._waiting[name] = (request, [])
+        if name in self._waiting:
+            if not request:
+                self._answer(name, {"type": "replayed", "dropped": 0})
+            return
+        if not run:
+            self._answer(name, {"type": "lost", "unknown": True})
+            return
+        for entry in run.entries:
+            self._answer(name, entry)
+        self._answer(name, {"type": "replayed", "dropped": run.pump.dropped})
+        if run.end == "lost":
+            self._answer(name, {"type": "lost"})
+
+    def _forget(self, name: str) -> None:
+        self._waiting.pop(name, None)
+        self._attached.discard(name)
+        if run := self._runs.get(name):
+            self._drop(run)
+        if (pipe := self._pipes.pop(name, None)) is not None:
+            os.close(pipe)
+        self._disk.forget(name)
+        self._forgotten.append(name)
+
+    # Launching
+
+    def _launch_waiting(self) -> None:
+        self._pass_on_forgotten()
+        while self._waiting and len(self._forking) < _MOST_FORKS and not self._forgotten:
+            name = next(iter(self._waiting))
+            request, said = self._waiting.pop(name)
+            try:
+                with self._low_ones_spared():
+                    self._launch(cast(Order, request))
+            except OSError as error:
+                why = f"{CANNOT_START}: {error.strerror or error}"
+                self._answer(name, {"type": "refused", "at": time.monotonic(), "error": why})
+                self._answer(name, {"type": "lost"})
+            for message in said:
+                self._obey(message)
+
+    def _launch(self, order: Order) -> None:
+        name, user, starts = order["run"], order["user"], not order["remains"]
+        order["in_job"] = order["attached"] and signals.has_terminal()
+        order["env"][MARKER] = order["marker"]
+        if order["log"] and self._disk.answers:
+            order["offset"] = self._disk.log(order["log"]).end()
+        self._disk.store(name, [])  # If all of nodectl is killed, this shows that a run was begun.
+        with contextlib.ExitStack() as on_error, contextlib.ExitStack() as for_keeper:
+            if (pipe := self._pipes.get(name)) is None:
+                pipe = self._disk.open_pipe(name, named=bool(order["log"]))
+                on_error.callback(os.close, pipe)
+            os.set_blocking(pipe, False)
+            # The run opens its pipe for reading too, so that it gets no SIGPIPE if we all die.
+            output = ledger.reopen("self", pipe, os.O_RDWR)
+            for_keeper.callback(os.close, output)
+            if user:
+                with contextlib.suppress(OSError):  # So that it can open /dev/stdout.
+                    os.fchown(output, user["uid"], user["gid"])
+            bell, ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            on_error.callback(os.close, bell)
+            for_keeper.callback(os.close, ringer)
+            linux.shrink_pipe(bell)
+            files = Ledger.create(self._disk.folder.runs)
+            on_error.callback(files.close)
+            fds = [files.fd(ledger.NOTES), files.fd(ledger.FACTS), ringer, output]
+            if order["notify"] and starts:
+                notices, address = notify.listen(user["uid"] if user else os.geteuid())
+                order["env"]["NOTIFY_SOCKET"] = address
+                fds.append(for_keeper.enter_context(notices).fileno())
+            files.append(ledger.ORDER if starts else ledger.NOTE, order)
+            fork: Fork = {
+                "type": "fork",
+                "run": name,
+                "attached": order["attached"],
+                "in_job": order["in_job"],
+                "count": len(fds),
+            }
+            self._ask_launcher(fork, pipe, *fds)
+            on_error.pop_all()
+        self._pipes[name] = pipe
+        run = self._runs[name] = KeptRun(self._host, order, files, pipe)
+        self._forking.add(run)
+        run.listen(bell)
+
+    @contextlib.contextmanager
+    def _low_ones_spared(self) -> Iterator[None]:
+        """Keep the lowest descriptors from being used for good. A stop needs some, at any limit."""
+        with contextlib.ExitStack() as held:
+            for _ in range(_SPARE_DESCRIPTORS):
+                held.callback(os.close, os.dup(0))
+            yield
+
+    def _spare_descriptors(self, runs: Sequence[KeptRun]) -> None:
+        """Close what can be opened again, if these are too many runs for our limit."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        was_short, self._is_short = self._is_short, len(self._pipes) * _DESCRIPTORS_OF_A_RUN > limit
+        if self._is_short:
+            for run in runs if was_short else self._runs.values():
+                if run.keeper:
+                    run.ledger.close()
+                if run.pump.log:
+                    run.pump.log.close()
+
+    # After each turn
+
+    def _on_change(self, run: KeptRun) -> None:
+        self._changed[run] = None
+
+    def _on_disk_change(self) -> None:
+        for run in self._runs.values():
+            run.pump.update()
+
+    def _wake(self, run: KeptRun, at: float) -> None:
+        if self._wakes.get(run) == at:
+            del self._wakes[run]
+            self._on_change(run)
+
+    def _settle(self) -> bool:
+        """Act on all that has changed, with one look at /proc. Return whether we are needed."""
+        self._launch_waiting()
+        table = Table(self._horizon, self._beat)
+        while self._changed:
+            changed, self._changed = list(self._changed), {}
+            pause = _PAUSE_PER_RUN * (len(self._wakes) + len(changed))
+            for run in changed:
+                self._beat()
+                self._advance(run, table, pause)
+            if self._daemon:
+                self._daemon.flush()
+            for run in changed:
+                self._tidy(run)
+            self._spare_descriptors(changed)
+        self._launch_waiting()
+        runs = self._runs.values()
+        return bool(self._launcher or self._leaving or any(run.end != "lost" for run in runs))
+
+    def _horizon(self) -> Horizon:
+        since = min((run.since for run in self._runs.values() if run.keeper), default=0)
+        last = self._last_horizon
+        self._last_horizon = Horizon(since, last.older if last.tick <= since else set())
+        return self._last_horizon
+
+    def _advance(self, run: KeptRun, table: Table, pause: float) -> None:
+        wake_at = run.advance(time.monotonic(), table, pause)
+        if wake_at == math.inf:
+            self._wakes.pop(run, None)
+        elif wake_at < self._wakes.get(run, math.inf):
+            self._wakes[run] = wake_at
+            self._loop.call_at(wake_at, functools.partial(self._wake, run, wake_at))
+
+    def _tidy(self, run: KeptRun) -> None:
+        if run.entries or run.end:
+            self._forking.discard(run)
+        if run.bell is None:
+            self._leaving.discard(run)
+        if self._runs.get(run.name) is not run:
+            return
+        run.store()
+        if run.end and (run.stored or not run.keeper):
+            self._drop(run)
+        elif run.keeper and not run.stored:
+            self._unstored.add(run)
+
+    def _drop(self, run: KeptRun) -> None:
+        del self._runs[run.name]
+        self._unstored.discard(run)
+        run.release_keeper()
+        if run.bell is not None:
+            self._leaving.add(run)
+
+    def _tend(self) -> None:
+        """Look after a few keepers, and store the journals that the disk had refused."""
+        now = time.monotonic()
+        self._loop.call_at(now + HEARTBEAT, self._tend)
+        linux.raise_file_limit()
+        if not self._to_check:
+            self._to_check.extend(self._runs.values())
+        for _ in range(min(_CHECKS_PER_BEAT, len(self._to_check))):
+            self._to_check.popleft().check_keeper(now)
+        if now >= self._stored_at + _STORE_AGAIN_AFTER:
+            self._stored_at = now
+            while self._unstored:
+                self._on_change(self._unstored.pop())

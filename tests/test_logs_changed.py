@@ -1,0 +1,107 @@
+"""Logs that are changed from outside: later output is still logged, readable and clean."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import kill, shell, wait_for
+from nodectl.cli import render
+from nodectl.host import output
+from nodectl.store.logs import Log
+
+# `LINK` is the name that people and logrotate use, and `FILE` is what it points to.
+CHANGES = {
+    "removed": "rm $FILE",
+    "link removed": "rm $LINK",
+    "index removed": "rm ${FILE%log}idx",
+    "folder removed": "rm -r ${FILE%/*}",
+    "all removed": "rm -r ${LINK%/*}",
+    "emptied": ": > $LINK",
+    "cut": "truncate --size=3 $FILE",
+    "added to": "echo a note of ours >> $LINK",
+    "moved": "mv $FILE $FILE.old",
+    "compressed": "gzip $FILE",
+    "edited": "sed -i s/./longer/ $FILE",
+    "logrotate": 'echo "$FILE {\n rotate 1\n create\n}" > c; logrotate -f -s s c',
+    "copytruncate": 'echo "$FILE {\n rotate 1\n copytruncate\n}" > c; logrotate -f -s s c',
+}
+
+
+@pytest.mark.slow
+def test_output_after_any_change_is_read_whole_by_a_follower_and_afterwards(node):
+    os.mkfifo(node.folder / "words")
+    node.start(one=shell("exec cat 0<> words"))
+    follower = node.spawn("logs", "one", "-f")
+    link = node.state / "logs" / "one.log"
+
+    def say(word):
+        (node.folder / "words").write_text(f"{word}\n")
+        lines = iter(follower.stdout.readline, "")
+        assert any(line.endswith(f"{word}\n") for line in lines)
+
+    say("first")
+    for name, change in CHANGES.items():
+        names = {"LINK": str(link), "FILE": str(link.resolve())}
+        subprocess.run(change, shell=True, check=True, cwd=node.folder, env=node.env | names)
+        say(f"after it was {name}")
+        say(last := f"and more after it was {name}")
+        whole = node("logs", "one").stdout
+        assert whole.endswith(f"after it was {name}\n{last}\n"), name
+        assert "\0" not in whole, name
+        assert node("logs", "one", "-n", "1").stdout == f"{last}\n", name
+        say(".")  # The link is made again with the next mark in the index.
+        assert link.read_text().endswith(f"{last}\n.\n"), name
+
+    shutil.rmtree(link.parent)
+    kill(*node.pids(role="warden"))  # The next one begins again at offset 0.
+    say("after a new warden")
+    follower.send_signal(signal.SIGINT)
+    assert follower.wait(10) == 130
+    assert node.service("one")["dropped_bytes"] == 0
+
+
+def test_a_log_that_is_emptied_again_and_again_gets_no_zeros(node):
+    node.start(one=shell("timeout 20 yes"))
+    link = node.state / "logs" / "one.log"
+    wait_for(link.exists)
+    for _ in range(100):
+        subprocess.run(["truncate", "--no-create", "--size=0", link], check=True)
+    node("stop")
+    assert "\0" not in node.log("one")
+
+
+MARKS = st.lists(st.tuples(st.integers(0, 400), st.floats())).map(
+    lambda marks: b"".join(output.MARK.pack(*mark) for mark in marks)
+)
+SEGMENTS = st.dictionaries(
+    st.integers(0, 300), st.tuples(st.text("ab\n").map(str.encode), MARKS | st.binary()), max_size=4
+)
+
+
+@given(SEGMENTS, st.integers(0, 9), st.floats(0, 1e10))
+def test_segments_and_indexes_in_any_state_read_as_their_bytes(segments, lines, moment):
+    with tempfile.TemporaryDirectory() as logs:
+        os.mkdir(folder := f"{logs}/one")
+        for start, contents in segments.items():
+            for suffix, content in zip(("log", "idx"), contents, strict=True):
+                with open(output.segment_path(folder, start, suffix), "wb") as file:
+                    file.write(content)
+        log, starts = Log(logs, "one"), sorted(segments)
+        ends = [*starts[1:], 1 << 30][: len(starts)]
+        whole = b"".join(segments[a][0][: b - a] for a, b in zip(starts, ends, strict=True))
+
+        def read_from(offset):
+            pieces = list(log.pieces(offset, log.end()))
+            assert all(render.clock(written) for written, _, _ in pieces)
+            return b"".join(data for _, _, data in pieces)
+
+        assert read_from(0) == whole
+        assert whole.endswith(read_from(log.start_of_time(moment)))
+        expected = whole.splitlines(keepends=True)[-lines:] if lines else []
+        assert read_from(log.start_of_last(lines)) == b"".join(expected)

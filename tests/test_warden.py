@@ -1,0 +1,87 @@
+"""A warden or a keeper that dies or sticks is found and replaced, and nothing is lost."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+
+from harness import SLEEP, held, is_alive, kill, python, shell, strangers, taking, wait_for
+
+COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.002)")
+EXITS = shell("until [ -e go ]; do sleep 0.02; done; echo last; exit 7") | {"restart": "never"}
+DEAF = shell("trap '' TERM; exec sleep 300")
+
+
+@contextlib.contextmanager
+def struck(how, pid):
+    if how == "held":  # By a debugger, so that SIGCONT does not help.
+        with held("freeze", pid):
+            yield
+    else:
+        os.kill(pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+        yield
+
+
+STRIKES = ["killed", "stopped", pytest.param("held", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("how", STRIKES)
+def test_the_next_warden_has_every_exit_and_every_byte(node, how):
+    probed = {"command": SLEEP, "live": {"exec": ["true"], "interval": 0.05, "failures": 1}}
+    node.start(counter=COUNTER, exits=EXITS, probed=probed)
+    before = node.status()
+    with struck(how, *node.pids(role="warden")):
+        (node.folder / "go").touch()
+        assert node.wait("exits", state="failed")["last_exit"]["code"] == 7
+    assert node.log("exits") == "last\n"
+    for name, service in zip(("counter", "probed"), before["services"][::2], strict=True):
+        assert node.service(name)["pid"] == service["pid"]
+    assert ("was replaced" in node("events").stdout) == (how != "stopped")
+    node("stop")
+    numbers = node.log("counter").split("\n")[:-1]
+    assert numbers == [str(n) for n in range(len(numbers))]
+
+
+def test_a_stop_keeps_its_deadline_and_sends_no_signal_twice_while_wardens_die(node):
+    counts = python(
+        "import signal, time\nsignal.signal(15, lambda *_: print('term'))\nprint('up')\n"
+        "time.sleep(300)"
+    )
+    node.start(one={"command": counts, "stop": {"timeout": 2}})
+    wait_for(lambda: node.log("one"))
+    with taking(at_least=2, at_most=6):
+        stopping = node.spawn("stop", "one")
+        wait_for(lambda: node.events("signal"))
+        for _ in range(3):
+            kill(*wait_for(lambda: node.pids(role="warden")))
+        assert "killed 1" in stopping.communicate()[0]
+    assert node.log("one") == "up\nterm\n"
+
+
+@pytest.mark.parametrize("how", STRIKES[1:])
+def test_a_service_that_exits_under_a_frozen_keeper_gets_its_real_cause(node, how):
+    node.start(exits=EXITS)
+    with struck(how, node.keeper("exits")):
+        (node.folder / "go").touch()
+        last = node.wait("exits", 10, state="failed")["last_exit"]
+    assert (last["code"], last["cause"]) == (7, "exited with code 7")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["launcher", "warden", "keeper"])
+def test_a_stop_ends_whichever_of_ours_is_frozen(node, role):
+    node.start(one=DEAF | {"stop": {"timeout": 1, "drain": ["true"]}})
+    pid = node.service("one")["pid"]
+    with struck("stopped" if role == "launcher" else "held", *node.pids(role=role)):
+        with taking(at_most=10):
+            assert "no process is left" in node("stop").stdout
+        assert not is_alive(pid)
+    wait_for(lambda: not strangers())
+
+
+def test_output_is_logged_while_the_node_has_no_launcher(node):
+    node.start(counter=COUNTER)
+    kill(*node.status()["pids"].values())
+    logged = len(node.log("counter"))
+    wait_for(lambda: len(node.log("counter")) > logged + 500)
