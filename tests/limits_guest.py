@@ -124,6 +124,8 @@ def test_a_shared_cgroup_is_refused_and_left_alone(node, delegated):
     under = [*within(delegated), "sh", "-c", '"$@"; exit', "sh"]
     said = node("start", under=under, code=2).stderr
     assert f"other processes share {delegated}" in said
+    assert f"other processes share {delegated}" in node("check", under=under).stdout
+    assert "warning" not in node("check", under=within(delegated)).stdout
     assert_as_given(delegated)
 
 

@@ -31,9 +31,12 @@ class Config:
     def write(self, name, content):
         (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
-    def load(self, content, *words, env=None, **typed):
+    def read(self, content, *words, env=None, **typed):
         self.write(self.path.name, content)
         return load.load(Invocation("n", str(self.path), "/usr", ENV | (env or {}), words, **typed))
+
+    def load(self, content, *words, **options):
+        return self.read(content, *words, **options).spec
 
     def service(self, content, *words, **options):
         return self.load(content, *words, **options).services[0]
@@ -319,6 +322,16 @@ def test_env_beats_the_later_file_which_beats_the_earlier(config):
     assert (env["A"], env["B"], env["C"]) == ("1", "2", "23")
 
 
+def test_an_optional_env_file_is_read_if_it_is_there(config):
+    config.write("one", "A=1")
+    content = A + 'env_file = ["one", { path = "two", optional = true }]'
+    assert config.service(content).env["A"] == "1"
+    config.write("two", "A=2")
+    assert config.service(content).env["A"] == "2"
+    config.write("two", "A")
+    assert config.faults(content)[0].endswith("two: line 1 is not NAME=VALUE")
+
+
 def test_every_fault_of_an_env_file_has_its_line(config):
     config.write("e", "A=1\n\nno sign\nB=${UNSET}\nC\nD=1\n")
     faults = config.faults(A + 'env_file = "e"\nenv = { E = "${B}${D}" }')
@@ -341,6 +354,55 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         assert find.config_path(None, env) == str(path)
     assert find.config_path("x.toml", env) == f"{folder}/x.toml"
     assert find.config_path("~/x.toml", env) == "/home/me/x.toml"
+
+
+# Warnings
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"),
+    [
+        ('command = "echo :$PORT $PORT"', "command: $PORT is not expanded"),
+        ('command = ["echo", "$lower"]\nenv.lower = 1', "command: $lower is not expanded"),
+        ('command = "echo --token $TOKEN"\nenv.TOKEN = 1', "command: $TOKEN is not expanded"),
+        ('command = "sh run.sh -c $CONF"', "command: $CONF is not expanded"),
+        ('command = ["sh", "-c", "echo $1", "sh", "$X"]', "command: $X is not expanded"),
+        ('command = "a"\nshell = true\nenv.PATH = "/bin:$PATH"', "env.PATH: $PATH is not"),
+        ('command = "a"\nshell = true\nready.exec = ["b", "$X"]', "ready.exec: $X is not"),
+        ('command = "true"\nstop.drain = "kill $NODECTL_PID"', "stop.drain: $NODECTL_PID is"),
+        ('command = "true"\nready.http = "http://h/$X"', "ready.http: $X is not expanded"),
+        ('command = "true"\nenv_file = [{ path = "$HOME/e", optional = true }]', "env_file.path"),
+        ('command = "echo %(ENV_PORT)s"', "is supervisord's, and is not expanded (write ${PORT})"),
+        ('command = "a 80%(process_num)02d"\nshell = true', "(write ${NODECTL_REPLICA})"),
+        ('command = ["sh", "-c", "cd /; echo ${HOME}"]', "${HOME} is filled in by nodectl"),
+        ("command = \"env A=1 /bin/bash -eo pipefail -lc 'a ${B:-c}'\"", "(write $${B} to leave"),
+        ('command = ["sh", "-c", "echo $$ > pid"]', "$$ reaches the shell as one dollar sign"),
+        ('command = "echo ${HOME} $$HOME $$$${HOME} $ $1 $5.00 $unset %(h)s 100%"', None),
+        ('command = ["sh", "-c", "echo $HOME $${HOME} $$HOME $$(date) $$$$ $$?"]', None),
+        ('command = "echo $X ${Y} $$"\nshell = true\nstop.drain = "kill $NODECTL_PID"', None),
+        ('command = "echo --password pa$WORD"\nenv.DB_PASSWORD = "my pa$WORD"', None),
+    ],
+)
+def test_what_is_not_expanded_as_it_seems_gives_one_warning(config, lines, warning):
+    found = config.read(f"[services.a]\nreplicas = 2\n{lines}").warnings
+    assert len(found) == (1 if warning else 0), found
+    assert all(one.startswith("services.a.") and warning in one for one in found), found
+
+
+def test_ray_the_node_and_env_files_are_warned_of_too(config):
+    config.write("e", "A='$HOME'\nPATH=/bin:$PATH\nAPI_KEY=x$YZ\nB=pa$$WORD\nC=\"$A\"")
+    content = '[node]\non_event.command = "echo $X"\n[ray]\nargs = "--num-cpus=$N"\nenv_file = "e"'
+    assert [one.partition(" is not")[0] for one in config.read(content).warnings] == [
+        f"ray.env_file: {config.folder}/e: line 2: $PATH",
+        f"ray.env_file: {config.folder}/e: line 5: $A",
+        "node.on_event.command: $X",
+        "ray.args: $N",
+    ]
+
+
+def test_many_warnings_are_cut_short(config):
+    found = config.read(A + numbered('env.V{n} = "$X"\n', 5000)).warnings
+    assert found[50:] == ["the config has 4950 more warnings"]
 
 
 # Faults
@@ -375,6 +437,12 @@ def test_where_the_config_is_looked_for(folder, monkeypatch):
         ('[services.a]\nshell = true\ncommand = ["a"]', "write one string and not a list"),
         (A + 'directory = "gone"', "services.a.directory: there is no folder"),
         (A + 'env_file = "gone"', "gone: cannot be read: No such file"),
+        (A + 'env_file = "-/etc/default/a"', "write { path = …, optional = true }"),
+        (A + 'env_file = { path = "gone" }', "gone: cannot be read: No such file"),
+        (A + 'env_file = { path = ".", optional = true }', "cannot be read: Is a directory"),
+        (A + "env_file = [{ optional = true }]", 'services.a.env_file: needs a "path"'),
+        (A + 'env_file = { path = "e", optinal = true }', '(did you mean "optional"?)'),
+        (A + 'env_file = { path = "e", optional = 1 }', "optional: expected true or false"),
         (A + 'env = { A = "${B}", B = "${A}" }', "services.a.env.A: ${A} refers to itself"),
         (A + 'env = { "A=B" = 1 }', "cannot be the name of a variable"),
         (A + "env = { A = [1] }", "services.a.env.A: expected text, not a list"),
@@ -503,7 +571,7 @@ ODD = [
 
 def test_a_typed_address_without_a_port_reaches_ray_with_one(folder):
     typed = Invocation("n", None, str(folder), ENV, ray_words=("--address", "head"))
-    assert load.load(typed).services[0].ray.args == ("--address=head:6379",)
+    assert load.load(typed).spec.services[0].ray.args == ("--address=head:6379",)
 
 
 def test_no_value_of_any_key_gives_a_traceback(config):
@@ -565,7 +633,7 @@ def test_typed_flags_override_the_table_one_by_one(config, content, typed, args,
 
 
 def test_with_no_config_and_no_flags_there_is_a_private_head():
-    (spec,) = load.load(Invocation("n", None, "/", ENV)).services
+    (spec,) = load.load(Invocation("n", None, "/", ENV)).spec.services
     assert (spec.name, spec.ray.private, spec.ray.args) == ("ray", True, ())
     assert spec.command == (str(Path(sysconfig.get_path("scripts"), "ray")),)
 
@@ -677,7 +745,12 @@ def test_restart_with_implies_after_and_its_faults_are_named(config):
     b = '[services.b]\ncommand = "sleep 1"\nrestart_with = "a"\n'
     assert config.load(A + b).services[1].after == ("a",)
     assert config.faults(b) == ['services.b.restart_with: no service is named "a"']
-    assert '"restart_with" forms a cycle' in config.faults(A + 'after = "b"\n' + b)[0]
+    assert config.faults(A + 'restart_with = "b"\n' + b) == [
+        'services: "restart_with" forms a cycle: a restart_with b restart_with a'
+        ' ("restart_with" also means "after", so none of them could start; remove one link)'
+    ]
+    [mixed] = config.faults(A + 'after = "b"\n' + b)
+    assert '"after" and "restart_with" form a cycle: a after b restart_with a' in mixed
 
 
 def test_a_temp_folder_that_is_too_long_for_rays_sockets_is_refused_on_a_head(config):

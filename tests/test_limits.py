@@ -1,5 +1,6 @@
 """Limits through cgroup v2, and the cgroups that a service makes."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -43,7 +44,9 @@ def test_a_missing_controller_is_named(node):
     node.configure(api={"command": SLEEP, "replicas": 2, "limits": LIMITS})
     under = ["sh", "-c", f'echo 0 >{bare}/cgroup.procs && exec "$@"', "sh"]
     faults = node("start", under=under, code=2).stderr.splitlines()
+    foreseen = json.loads(node("check", "--json", under=under).stdout)["warnings"]
     bare.rmdir()
+    assert [f"nodectl: {warning}" for warning in foreseen] == faults
     assert len(faults) == 3
     for fault, key, name in zip(faults, LIMITS, ("memory", "cpu", "pids"), strict=True):
         assert f"services.api.limits.{key}: needs the {name} controller" in fault
@@ -55,7 +58,9 @@ def test_a_limit_that_cannot_hold_is_refused_by_reload(node):
     node.start(node=keeper, api=SLEEP)
     pid = node.service("api")["pid"]
     node.configure(node=keeper, api={"command": SLEEP, "limits": {"tasks": 20}})
-    assert 'containment is set to "keeper" (use "auto")' in node("reload", code=2).stderr
+    fault = 'containment is set to "keeper" (use "auto")'
+    assert fault in node("check").stdout
+    assert fault in node("reload", code=2).stderr
     assert node.service("api")["pid"] == pid
 
 

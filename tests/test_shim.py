@@ -121,7 +121,8 @@ def test_ray_start_does_not_run_a_config_that_another_user_left(ray, node, nobod
 
 def joined(folder, **env):
     env |= {"RAY_TMPDIR": str(folder)}
-    spec = load.load(Invocation("n", None, "/", env, ray_words=("--address", "auto"))).services[0]
+    typed = Invocation("n", None, "/", env, ray_words=("--address", "auto"))
+    spec = load.load(typed).spec.services[0]
     assert spec.ray.args == (f"--address={spec.ray.address}",)
     return spec.ray.address
 

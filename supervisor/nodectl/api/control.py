@@ -132,9 +132,9 @@ class Control:
         ]
 
     async def status(self, request: Request) -> Response:
-        return reply(
-            msgspec.structs.asdict(self._views.status()) | self._engine.observers.sections()
-        )
+        changed = {"changed_files": await self._views.config.changed_files()}
+        status = msgspec.structs.asdict(self._views.status())
+        return reply(status | changed | self._engine.observers.sections())
 
     async def processes(self, request: Request) -> Response:
         return reply(await self._views.processes(own=request.query_params.get("all") == "true"))
@@ -146,7 +146,8 @@ class Control:
     async def start(self, request: Request) -> Response:
         body = await _read(request, _Start)
         names = self._resolve(body.services)
-        return self._stream(self._operations.start(names, body.by, body.patience), names)
+        work = self._operations.start(names, body.by, body.patience)
+        return self._stream(self._with_changed_files(work) if names else work, names)
 
     async def stop(self, request: Request) -> Response:
         body = await _read(request, _Stop)
@@ -161,7 +162,12 @@ class Control:
         if body.rolling and not body.wait:
             raise HTTPException(400, "a rolling restart has to wait for each replica")
         work = self._operations.restart(names, body.request, body.rolling, body.patience)
-        return self._stream(work, names)
+        return self._stream(self._with_changed_files(work), names)
+
+    async def _with_changed_files(self, work: Awaitable[Result]) -> Result:
+        result = await work
+        changed = [] if result.ended else await self._views.config.changed_files()
+        return msgspec.structs.replace(result, changed_files=changed or None)
 
     async def reload(self, request: Request) -> Response:
         body = await _read(request, _Reload)

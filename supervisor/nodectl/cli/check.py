@@ -7,10 +7,14 @@ import msgspec
 
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
-from nodectl.config import services
+from nodectl.config import containment, limits, services
 from nodectl.core import order, text
+from nodectl.core.spec import NodeSpec
+from nodectl.host.folder import Folder
+from nodectl.lifecycle import disk, locate, owners
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.target import load_config
+from nodectl.store import state
 
 
 @click.command()
@@ -23,20 +27,24 @@ def check(as_json: bool) -> int:
     Example:
       nodectl check -c config/ray-with-services.toml
     """
-    invocation = options.any_target().invocation()
+    target = options.any_target()
+    invocation = target.invocation()
     try:
-        specs = load_config(invocation).services
+        node, _, warnings = load_config(invocation)
     except NodectlError as error:
         if not as_json:
             raise
         render.say_json({"config": invocation.config, "faults": str(error).splitlines()})
         return error.code
+    specs = node.services
     stages = order.stages(order.graph(specs))
     longest = order.longest_stop(specs)
     missing = {spec.group: services.missing(spec, invocation.env) for spec in specs}
-    warnings = [
+    warnings += [
         f"{name}.{fault[0]}: {fault[1]}, as yet" for name, fault in missing.items() if fault
     ]
+    if any(spec.limits or spec.cgroup_limits for spec in specs):
+        warnings += _limit_warnings(node, target.folder)
     if as_json:
         shown = [
             {
@@ -74,3 +82,13 @@ def check(as_json: bool) -> int:
         *(text.printable(f"warning: {warning}") for warning in warnings),
     )
     return 0
+
+
+def _limit_warnings(spec: NodeSpec, folder: Folder) -> list[str]:
+    """The limits that the running node could not set, or else one that was started from here."""
+    runs = disk.answers(folder.path) and not owners.is_foreign(folder) and locate.is_running(folder)
+    if runs and (stored := state.read(folder)):
+        launch = stored.launch
+        faults = containment.unenforceable(spec.services, launch.cgroup, launch.containment_note)
+        return limits.unsettable(spec.services, launch.limits) + faults
+    return limits.unsettable(spec.services) + containment.foresee(spec)

@@ -142,7 +142,7 @@ def complete_services(ctx: click.Context, parameter: click.Parameter, begun: str
     with ctx.scope(cleanup=False), contextlib.suppress(NodectlError, OSError):
         node = target()
         instances = names.stored(node.folder) or [
-            spec.name for spec in load_config(node.invocation()).services
+            spec.name for spec in load_config(node.invocation()).spec.services
         ]
         return sorted(name for name in names.with_groups(instances) if name.startswith(begun))
     return []

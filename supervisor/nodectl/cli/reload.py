@@ -4,6 +4,7 @@ import click
 
 from nodectl.cli import options, progress, render
 from nodectl.cli.options import json_option, node_options, wait_options
+from nodectl.config import find
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
 
@@ -21,13 +22,16 @@ def reload(dry_run: bool, timeout: float, no_wait: bool, as_json: bool) -> int:
       nodectl reload --dry-run
     """
     target = options.target()
-    if target.config_option and target.config() != (
-        own := Connection(target.folder).status()["config"]
+    if target.config_option and not find.is_same(
+        target.config(), own := Connection(target.folder).status()["config"]
     ):
         has = f"keeps its config, {own}" if own else "has no config"
         raise NodectlError(f"the running node {has} (for another, stop and start it)", 2)
     with progress.shown(target.folder, "reload") as daemon:
         result = daemon.reload(dry_run=dry_run, timeout=timeout, wait=not no_wait)
+    if dry_run:  # Otherwise they have come as events.
+        for warning in result.get("warnings", []):
+            render.complain(f"warning: {warning}")
     if as_json:
         render.say_json(result)
     elif changes := result.get("changes"):

@@ -114,7 +114,16 @@ def status(status: Status) -> list[str]:
     if status["stopping"]:
         footer.append(["stop:", status["reasons"][0]])
     footer += [["degraded:", warning] for warning in status["warnings"]]
+    if changed := status.get("changed_files"):
+        footer.append(["config:", unapplied(changed)])
     return [*lines, "", *table(footer)]
+
+
+def unapplied(files: Sequence[str]) -> str:
+    """Says that files of the config have changed since they were read."""
+    have = "have" if files[1:] else "has"
+    advice = "the old settings hold until `nodectl reload`"
+    return text.printable(f"{text.listing(files, 3)} {have} changed; {advice}")
 
 
 def ray_line(ray: RayStatus) -> str:
@@ -234,6 +243,8 @@ def failure(report: Report, most: int = 10) -> list[str]:
 
 def conclude(result: Result) -> int:
     """Print what went wrong with an operation, if anything, and return its exit code."""
+    if changed := result.get("changed_files"):
+        complain(unapplied(changed))
     if result["code"]:
         for report in result.get("failures", [])[:3]:
             click.echo("\n".join(failure(report)), err=True)

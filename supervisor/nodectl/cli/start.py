@@ -88,6 +88,7 @@ def start(
             render.say_json({**status, **result} if status else result)
         elif status and not no_wait:
             render.say(*render.status(status))
+            result.pop("changed_files", None)  # The status has said so.
             if starter.launched and status["ray"]:
                 render.say(_how_to_use(status))
         elif status:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from nodectl.config.table import ConfigError
 from nodectl.core.spec import NodeSpec, ServiceSpec
-from nodectl.host import cgroups
+from nodectl.host import cgroups, procfs
 
 _KEYS = {"memory": "memory", "cpu": "cpu", "pids": "tasks"}
 _KEEPER = 'containment is set to "keeper"'
@@ -37,26 +37,51 @@ def establish(spec: NodeSpec, cgroup_name: str) -> tuple[str | None, str]:
 
 def check_limits(specs: Iterable[ServiceSpec], cgroup: str | None, note: str) -> None:
     """Raise `ConfigError` for each limit whose controller the node's cgroup lacks."""
-    available = cgroups.controllers(cgroup) if cgroup else []
+    if faults := unenforceable(specs, cgroup, note):
+        raise ConfigError(faults)
+
+
+def unenforceable(specs: Iterable[ServiceSpec], cgroup: str | None, note: str) -> list[str]:
+    """Return the faults that `check_limits` raises."""
+    if not cgroup:
+        return _faults(specs, [], None, note)
+    return _faults(specs, cgroups.controllers(cgroup), os.path.dirname(cgroup), note)
+
+
+def foresee(spec: NodeSpec) -> list[str]:
+    """Return the faults of limits that `establish` would raise, without creating a cgroup."""
+    if spec.containment == "keeper":
+        return _faults(spec.services, [], None, _KEEPER)
+    try:
+        parent = cgroups.own()
+    except cgroups.CgroupError as error:
+        return _faults(spec.services, [], None, str(error))
+    # As in `cgroups.create_node`, only a cgroup that is ours alone can hand more down.
+    alone = procfs.read_file(f"{parent}/cgroup.procs").split() == [b"%d" % os.getpid()]
+    file = "cgroup.controllers" if alone else "cgroup.subtree_control"
+    return _faults(spec.services, procfs.read_file(f"{parent}/{file}").decode().split(), parent, "")
+
+
+def _faults(
+    specs: Iterable[ServiceSpec], available: list[str], parent: str | None, note: str
+) -> list[str]:
     faults = [
-        f"{spec.group if spec.ray else f'services.{spec.group}'}.limits.{key}: needs the"
-        f" {controller} controller of cgroup v2, but {_why_missing(controller, cgroup, note)}"
+        f"{spec.table}.limits.{key}: needs the {controller} controller of cgroup v2,"
+        f" but {_why_missing(controller, parent, note)}"
         for spec in specs
         for controller, key in _KEYS.items()
         if f"{controller}.max" in spec.cgroup_limits and controller not in available
     ]
-    if faults:
-        raise ConfigError(list(dict.fromkeys(faults)))  # Each fault once, not once a replica.
+    return list(dict.fromkeys(faults))  # Each fault once, not once a replica.
 
 
-def _why_missing(controller: str, cgroup: str | None, note: str) -> str:
+def _why_missing(controller: str, parent: str | None, note: str) -> str:
     if note == _KEEPER:
         return f'{note} (use "auto")'
     if cgroups.is_on_v1(controller):
         return "this machine gives it to cgroup v1 (boot with systemd.unified_cgroup_hierarchy=1)"
-    if not cgroup:
+    if not parent:
         return f"{note} ({_REMEDY})"
-    parent = os.path.dirname(cgroup)
     if controller in cgroups.controllers(parent):
         return f"other processes share {parent}, so it cannot be handed down ({_REMEDY})"
     return f"{parent} is not given it (enable it in the cgroups above, as Delegate=yes does)"

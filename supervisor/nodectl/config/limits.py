@@ -1,15 +1,18 @@
 """Reads the tables `limits` and `log`."""
 
-from collections.abc import Callable
+import resource
+from collections.abc import Callable, Iterable
 
 from nodectl.config import table
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
 from nodectl.core import units
-from nodectl.core.spec import LogCap
+from nodectl.core.spec import LogCap, ServiceSpec
+from nodectl.host import linux, procfs
 
 _CPU_PERIOD = 100_000
 _SMALLEST_LOG = 1024
+_CAP_SYS_RESOURCE = 24
 _NO_LIMIT = ("max", "unlimited", "infinity")
 
 
@@ -31,6 +34,43 @@ def read_limits(source: Table, scope: Scope) -> tuple[dict[str, int | None], dic
         {key: value for key, value in limits.items() if key in source.data},
         {file: str(value) for file, value in files.items() if value},
     )
+
+
+def unsettable(
+    specs: Iterable[ServiceSpec], inherited: Iterable[tuple[int, int, int]] = ()
+) -> list[str]:
+    """Return a warning for each rlimit that a launch would fail to set.
+
+    `inherited` has the rlimits of a running node. Without it, those of this process count.
+    """
+    of_node = {number: hard for number, _, hard in inherited}
+    wanted = {(s.table, name): value for s in specs for name, value in s.limits.items()}
+    found = []
+    for (where, name), value in wanted.items():
+        number = getattr(resource, f"RLIMIT_{name.upper()}")
+        hard = of_node.get(number, linux.get_limit(number)[1])
+        if value and (why := _why_unsettable(name, value, hard)):
+            found.append(f"{where}.limits.{name}: {value} cannot be set, since {why}")
+    return found
+
+
+def _why_unsettable(name: str, value: int, hard: int) -> str | None:
+    if (
+        name == "nofile"
+        and 0 < (most := int(procfs.read_file("/proc/sys/fs/nr_open") or 0)) < value
+    ):
+        return f'Linux allows {most} (write "max", or raise the sysctl fs.nr_open)'
+    if 0 <= hard < value and not _may_raise_limits():
+        raise_it = f"raise that where nodectl is started, as with Limit{name.upper()}= in its unit"
+        return f'nodectl\'s own hard limit is {hard} (write "max", or {raise_it})'
+    return None
+
+
+def _may_raise_limits() -> bool:
+    """Return whether we have CAP_SYS_RESOURCE. In a user namespace, it does not count for this."""
+    status = procfs.read_file("/proc/self/status").partition(b"CapEff:")[2].split()
+    all_users = procfs.read_file("/proc/self/uid_map").split()[2:] in ([], [b"4294967295"])
+    return bool(status and int(status[0], 16) >> _CAP_SYS_RESOURCE & 1) and all_users
 
 
 def _memory(value: object) -> int:

@@ -1,18 +1,22 @@
 """Reads a node's whole config, and checks that its services fit together."""
 
+import itertools
 import os
 import re
 import tomllib
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
-from nodectl.config import limits, ray, reactions, services, table
-from nodectl.config.table import ConfigError, Table
+from msgspec.structs import replace
+
+from nodectl.config import doubts, find, limits, ray, reactions, services, sources, table
+from nodectl.config.table import ConfigError, Notes, Table
 from nodectl.config.variables import Scope
 from nodectl.core import order, units
-from nodectl.core.spec import Containment, Invocation, LogCap, NodeSpec, ServiceSpec
+from nodectl.core.spec import Containment, Invocation, LogCap, NodeSpec, ServiceSpec, Sources
 
 MOST_INSTANCES = 2000
 _LARGEST_EXPANSION = 16 << 20
+_MOST_WARNINGS = 50
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){200}""")
 _LOOKALIKES = {
     "curly quotes": "\u2018\u2019\u201c\u201d",
@@ -22,26 +26,43 @@ COMMAND = "command"
 """The name of the service that `run -- COMMAND` adds."""
 
 
-def load(invocation: Invocation) -> NodeSpec:
+class Reading(NamedTuple):
+    """A config that has no fault."""
+
+    spec: NodeSpec
+    sources: Sources | None
+    warnings: list[str]
+
+
+def load(invocation: Invocation) -> Reading:
     """Read the config file and apply the flags. Raises one `ConfigError` with every fault."""
     faults: list[str] = []
+    given, notes = invocation.config, Notes()
+    if given and (link := invocation.link):
+        invocation = replace(invocation, config=find.rebased(given, link, os.path.realpath(link)))
+    path = invocation.config
+    found = Sources(sources.real_folder(path), notes.files) if path else None
     try:
-        root = Table(_parse(invocation.config), invocation.config or "", "", faults)
-        spec = read(root, invocation)
+        content, data = _parse(path)
+        notes.files[given or ""] = sources.checksum(content)
+        spec = read(Table(data, path or "", "", faults, notes), invocation)
     except RecursionError:
-        raise ConfigError([f"{invocation.config}: is nested too deeply"]) from None
+        raise ConfigError([f"{path}: is nested too deeply"]) from None
     if faults:
         raise ConfigError(faults)
-    return spec
+    warnings = table.for_people(notes.warnings)
+    if (more := len(warnings) - _MOST_WARNINGS) > 1:
+        warnings[_MOST_WARNINGS:] = [f"the config has {more} more warnings"]
+    return Reading(spec, found, warnings)
 
 
-def _parse(path: str | None) -> dict[str, Any]:
+def _parse(path: str | None) -> tuple[str, dict[str, Any]]:
     try:
         content = table.read_text(path) if path else ""
         # tomllib takes quadratic time and memory for a key with hundreds of dots.
         if _ENDLESS_KEY.search(content):
             raise RecursionError
-        return tomllib.loads(content, parse_float=table.Decimal)
+        return content, tomllib.loads(content, parse_float=table.Decimal)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError([f"{path}: is not valid TOML: {error}{_hint(content, error)}"]) from None
     except ValueError as error:
@@ -97,14 +118,23 @@ def read(root: Table, invocation: Invocation) -> NodeSpec:
         if fault := services.missing(as_service, invocation.env):
             node.table("on_event").fault("command", fault[1])
     root.close()
+    if not root.fault_count:
+        _warn(node, scope)
+        for source, one in {source: one for one, source in found}.items():
+            _warn(source, _scope(invocation, **one.env))
     return spec
+
+
+def _warn(source: Table, scope: Scope) -> None:
+    for key, doubt in doubts.in_table(source.data, scope):
+        source.warn(key, doubt)
 
 
 def _endpoint(value: object) -> str:
     return units.join_address(*units.address(value))
 
 
-def _scope(invocation: Invocation, **defined: str) -> Scope:
+def _scope(invocation: Invocation, /, **defined: str) -> Scope:
     folder = os.path.dirname(invocation.config) if invocation.config else invocation.cwd
     scope = Scope(invocation.env, folder)
     scope.defined |= defined
@@ -173,11 +203,21 @@ def _check_together(
         if certain and (fault := services.missing(spec, invocation.env)) and "." not in fault[0]:
             source.fault("executable" if spec.ray and fault[0] == "command" else fault[0], fault[1])
     if cycle := order.cycle(after):
-        with_others = any(spec.restart_with for spec, _ in found if spec.group in cycle)
-        keys = '"after" or "restart_with"' if with_others else '"after"'
-        root.fault("services", f"{keys} forms a cycle: {' after '.join(cycle)}")
+        root.fault("services", _describe_cycle(cycle, {spec.group: spec for spec, _ in found}))
     if not (root.data.get("services") or found or invocation.command):
         root.fault("", "has nothing to run (add [ray] or [services.NAME])")
+
+
+def _describe_cycle(cycle: list[str], specs: dict[str, ServiceSpec]) -> str:
+    links = [
+        ("restart_with" if earlier in specs[later].restart_with else "after", earlier)
+        for later, earlier in itertools.pairwise(cycle)
+    ]
+    keys = sorted({key for key, _ in links})
+    subject = '"after" and "restart_with" form' if keys[1:] else f'"{keys[0]}" forms'
+    why = '"restart_with" also means "after", so ' if "restart_with" in keys else ""
+    chain = " ".join([cycle[0], *itertools.chain(*links)])
+    return f"{subject} a cycle: {chain} ({why}none of them could start; remove one link)"
 
 
 def _command(root: Table, others: list[ServiceSpec], invocation: Invocation) -> ServiceSpec:

@@ -9,7 +9,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from nodectl.config import auto_address, flags, probes, services, table
+from nodectl.config import auto_address, find, flags, probes, services, table
 from nodectl.config.executable import beside_nodectl, real_rays
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
@@ -57,13 +57,21 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     return replace(
         spec,
         command=executable,
-        # A relative path in a typed flag counts from where it was typed, as with `ray start`.
-        directory=invocation.cwd if typed and "directory" not in source.data else spec.directory,
+        directory=_directory(spec.directory, "directory" in source.data, invocation),
         type="forking",
         ray=ray,
         stop=_stop(source.table("stop"), scope),
         hooks=services.read_hooks(source.table("hooks"), scope, scope.command),
     )
+
+
+def _directory(configured: str, is_set: bool, invocation: Invocation) -> str:
+    """Return Ray's folder. A link stays in it, so that moving the link does not restart Ray."""
+    link = invocation.link
+    if invocation.ray_words and not is_set:
+        # A relative path in a typed flag counts from where it was typed, as with `ray start`.
+        return invocation.env["PWD"] if link else invocation.cwd
+    return find.rebased(configured, os.path.realpath(link), link) if link else configured
 
 
 def _stop(source: Table, scope: Scope) -> Stop:

@@ -124,9 +124,7 @@ def _not_runnable(program: str, spec: ServiceSpec, env: Mapping[str, str]) -> st
 
 
 def _read_environment(source: Table, scope: Scope) -> None:
-    for path in source.get("env_file", lambda value: [*map(scope.path, table.strings(value))], []):
-        for fault in env_files.load(path, scope):
-            source.fault("env_file", f"{path}: {fault}")
+    env_files.read(source, scope)
     env = source.table("env")
     env.data = _flattened(env.data)
     templates = {name: env.get(name, table.scalar, "") for name in env.data}

@@ -8,6 +8,7 @@ import codecs
 import os
 import stat
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar, overload
 
 from nodectl.core import text, units
@@ -23,8 +24,26 @@ class ConfigError(Exception):
     """The faults of a config, one a line."""
 
     def __init__(self, faults: Iterable[str]) -> None:
-        self.faults = [text.printable(_abridged(fault)) for fault in dict.fromkeys(faults)]
+        self.faults = for_people(faults)
         super().__init__("\n".join(self.faults))
+
+
+class MissingFileError(ValueError):
+    pass
+
+
+@dataclass
+class Notes:
+    """What reading a config finds beside its specs and its faults."""
+
+    warnings: list[str] = field(default_factory=list)
+    files: dict[str, int | None] = field(default_factory=dict)
+    """As in `Sources`."""
+
+
+def for_people(messages: Iterable[str]) -> list[str]:
+    """Return each message once, as one line of bounded length."""
+    return [text.printable(_abridged(message)) for message in dict.fromkeys(messages)]
 
 
 def _abridged(fault: str) -> str:
@@ -51,7 +70,9 @@ def read_text(path: str) -> str:
                 raise ValueError("is not a regular file, so it could not be read again on reload")
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise ValueError(f"cannot be read: {error.strerror}") from None
+        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+        kind = MissingFileError if missing else ValueError
+        raise kind(f"cannot be read: {error.strerror}") from None
     if len(data) > LARGEST_FILE:
         raise ValueError("is larger than 1 MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -66,8 +87,16 @@ def read_text(path: str) -> str:
 class Table:
     """A TOML table. It notes which keys are read, and adds faults to the whole file's list."""
 
-    def __init__(self, data: dict[str, Any], file: str, path: str, faults: list[str]) -> None:
+    def __init__(
+        self,
+        data: dict[str, Any],
+        file: str,
+        path: str,
+        faults: list[str],
+        notes: Notes | None = None,
+    ) -> None:
         self.data = data
+        self.notes = notes or Notes()
         self._file = file
         self._path = path
         self._faults = faults
@@ -76,8 +105,14 @@ class Table:
 
     def fault(self, key: str, message: str) -> None:
         """Record a fault of a key, or with "" of the table itself."""
-        where = ".".join(filter(None, [self._path, key]))
-        self._faults.append(": ".join(filter(None, [self._file, where, message])))
+        self._faults.append(": ".join(filter(None, [self._file, self._where(key), message])))
+
+    def warn(self, key: str, message: str) -> None:
+        """Record that a key is valid, but may not do what its writer meant."""
+        self.notes.warnings.append(f"{self._where(key)}: {message}")
+
+    def _where(self, key: str) -> str:
+        return ".".join(filter(None, [self._path, key]))
 
     def fault_outside(self, message: str) -> None:
         """Record a fault of a flag or an environment variable, without naming the file."""
@@ -117,7 +152,8 @@ class Table:
         """The table under `key`. It is empty if the key is missing."""
         if key not in self._tables:
             path = f"{self._path}.{key}" if self._path else key
-            self._tables[key] = Table(self.get(key, mapping, {}), self._file, path, self._faults)
+            data = self.get(key, mapping, {})
+            self._tables[key] = Table(data, self._file, path, self._faults, self.notes)
         return self._tables[key]
 
     def close(self) -> None:

@@ -46,6 +46,9 @@ class Scope:
         """Add variables that are expanded at first use, so they can refer to each other."""
         self._pending.update(templates)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.defined or name in self._inherited
+
     def lookup(self, name: str) -> str | None:
         """The value of a variable, or None if it is not set."""
         if name in self._pending:
@@ -101,17 +104,7 @@ class Scope:
 
     def words(self, value: object) -> tuple[str, ...]:
         """Parse a list, or split a string as a shell would. A variable's value is never split."""
-        if not isinstance(value, str):
-            return tuple(map(self.word, table.strings(value)))
-        if _PASTED_SPACE.search(_unquoted(value)):
-            raise ValueError("holds a no-break space (type a plain one, or put the word in quotes)")
-        # References are hidden from the split, since a default may hold spaces.
-        hidden = [found[0] for found in _REFERENCE.finditer(fitting(table.string(value)))][::-1]
-        try:
-            words = shlex.split(_REFERENCE.sub("\0", value))
-        except ValueError as error:
-            raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
-        return tuple(self.word(re.sub("\0", lambda _: hidden.pop(), word)) for word in words)
+        return tuple(map(self.word, split(value)))
 
     def command(self, value: object) -> tuple[str, ...]:
         """Parse a command that is run without a shell."""
@@ -123,6 +116,21 @@ class Scope:
         # Links are not resolved: a virtual environment's python works only through its link.
         program = os.path.join(self.folder, words[0].removeprefix("./"))
         return (program if "/" in words[0] else words[0], *words[1:])
+
+
+def split(value: object) -> list[str]:
+    """Return the words of a list or of a string, with their variables not yet expanded."""
+    if not isinstance(value, str):
+        return table.strings(value)
+    if _PASTED_SPACE.search(_unquoted(value)):
+        raise ValueError("holds a no-break space (type a plain one, or put the word in quotes)")
+    # References are hidden from the split, since a default may hold spaces.
+    hidden = [found[0] for found in _REFERENCE.finditer(fitting(table.string(value)))][::-1]
+    try:
+        words = shlex.split(_REFERENCE.sub("\0", value))
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+    return [re.sub("\0", lambda _: hidden.pop(), word) for word in words]
 
 
 def _unquoted(command: str) -> str:

@@ -99,6 +99,9 @@ class Result(Struct, frozen=True, omit_defaults=True):
     failures: list[Report] | None = None
     changes: Changes | None = None
     faults: list[str] | None = None
+    warnings: list[str] | None = None
+    changed_files: list[str] | None = None
+    """The files of the config whose changes a start or a restart did not apply."""
     signalled: dict[str, list[int]] | None = None
     """The PIDs that got the signal, by service."""
     seconds: float | None = None

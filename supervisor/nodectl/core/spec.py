@@ -114,6 +114,11 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     autostart: bool = True
 
     @property
+    def table(self) -> str:
+        """Where the config describes it."""
+        return self.group if self.ray else f"services.{self.group}"
+
+    @property
     def drains(self) -> bool:
         return bool(self.stop.drain) or self.ray is not None
 
@@ -161,6 +166,15 @@ class NodeSpec(Struct, frozen=True):
     reactions: Reactions = Reactions()
 
 
+class Sources(Struct, frozen=True):
+    """The files that a config was read from, as they were then."""
+
+    folder: str
+    """The config's folder, with every link resolved."""
+    files: dict[str, int | None]
+    """The checksum of each, by its path. None for an optional env file that was missing."""
+
+
 class Invocation(Struct, frozen=True):
     """What was typed, and where. A node keeps it, to read its config the same way again."""
 
@@ -175,3 +189,6 @@ class Invocation(Struct, frozen=True):
     log_format: str | None = None
     ray: str | None = None
     """The `ray` command that the shim stood in for."""
+    link: str | None = None
+    """The start of `config` that came from the shell's name for the current folder, if a symlink
+    is in it. It is resolved each time that the config is read."""

@@ -35,9 +35,11 @@ def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[Sta
     if state and state.launch.token == launch.token:
         return state, False
     node = core.new(launch.spec.services, launch.began, launch.strict_for)
-    launch = replace(launch, spec=replace(launch.spec, services=()))  # They are in `node`.
+    reactions, sources = launch.spec.reactions, launch.sources
+    # What a reload can change is kept in the state alone.
+    launch = replace(launch, spec=replace(launch.spec, services=()), sources=None)
     ends = {name: logs.Log(folder.logs, name).end() for name in logs.names(folder.logs)}
-    return State(launch, node, mirrored=ends, reactions=launch.spec.reactions), True
+    return State(launch, node, mirrored=ends, reactions=reactions, sources=sources), True
 
 
 async def take_over(

@@ -122,7 +122,10 @@ class Context:
 
     def environment(self) -> dict[str, str]:
         spec, launch = self.service.spec, self._shared.keepers.launch
-        return launch.invocation.env | self._shared.exports_for(spec) | spec.env
+        # Python holds back what it prints to a pipe, and loses that to a signal. Ray sees to its
+        # own output, and the COMMAND of `run` has the user's streams.
+        defaults = {} if spec.ray or spec.attached else {"PYTHONUNBUFFERED": "1"}
+        return defaults | launch.invocation.env | self._shared.exports_for(spec) | spec.env
 
     # Processes and their output
 

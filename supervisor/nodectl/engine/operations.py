@@ -213,14 +213,19 @@ class Operations:
         return await self._overtaken_by_shutdown() if engine.node.shutdown else result
 
     async def reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
-        from nodectl.config import containment, load  # No launch is to wait for these.
+        from nodectl.config import (
+            containment,
+            limits,
+            load,
+            sources,
+        )  # No launch is to wait for these.
         from nodectl.config.table import ConfigError
 
         engine, launch = self.engine, self.engine.state.launch
         async with self._reloading:
             try:
                 async with asyncio.timeout(_READ_TIME):
-                    spec = await asyncio.to_thread(load.load, launch.invocation)
+                    spec, read, warnings = await asyncio.to_thread(load.load, launch.invocation)
                 containment.check_limits(spec.services, launch.cgroup, launch.containment_note)
             except TimeoutError:
                 return Result(1, "nothing changed: the disk of the config does not answer")
@@ -237,15 +242,22 @@ class Operations:
         if keys := [key for key in after if after[key] != before[key]]:
             difference["updated"]["[node]"] = keys
         changes = Changes(**difference, ignored=[f"node.{key}" for key in fixed])
+        warnings += limits.unsettable(spec.services, launch.limits)
+        ending = {*changes.restarted, *changes.removed}
+        kept = [s.spec for name, s in engine.node.services.items() if s.live and name not in ending]
+        warnings += sources.left_behind(launch.invocation.config, engine.state.sources, read, kept)
         if dry_run:
-            return Result(0, "nothing changed", changes=changes)
+            return Result(0, "nothing changed", changes=changes, warnings=warnings or None)
         details = history.Request(by, changes=changes)
         engine.recorder.add(Event("request", None, f"{by} asked to reload", details=details))
         earlier = engine.node.departed | {n: s.number for n, s in engine.node.services.items()}
-        engine.state.reactions = spec.reactions
+        for warning in warnings:
+            engine.recorder.warn(warning)
+        engine.state.reactions, engine.state.sources = spec.reactions, read
         self._ask(e.Reloaded(spec.services, by))
         engine.tell_budget()
-        return replace(await self._await_reloaded(changes, earlier, timeout), changes=changes)
+        result = await self._await_reloaded(changes, earlier, timeout)
+        return replace(result, changes=changes, warnings=warnings or None)
 
     async def _await_reloaded(
         self, changes: Changes, earlier: dict[str, int], timeout: float | None

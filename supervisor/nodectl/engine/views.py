@@ -15,6 +15,7 @@ from nodectl.core.reports import ExitReport
 from nodectl.core.run import Member, Run, Tally
 from nodectl.core.service import Phase, Service
 from nodectl.engine import orphans, processes, usage
+from nodectl.engine.config_watch import ConfigWatch
 from nodectl.engine.engine import Engine
 from nodectl.engine.processes import Row
 from nodectl.engine.runner import Runner
@@ -70,6 +71,7 @@ class Views:
         self.engine = engine
         self.version = version
         self.endpoints = Endpoints()
+        self.config = ConfigWatch(engine.state)
         self._health: tuple[int, Health] | None = None
 
     def health(self) -> Health:

@@ -70,6 +70,7 @@ class Status(TypedDict):
     seconds: float
     version: str
     config: str | None
+    changed_files: NotRequired[list[str]]
     state_dir: str
     containment: str
     containment_note: str
@@ -210,6 +211,7 @@ class Result(TypedDict):
     failures: NotRequired[list[Report]]
     changes: NotRequired[Changes]
     faults: NotRequired[list[str]]
+    changed_files: NotRequired[list[str]]
     signalled: NotRequired[dict[str, list[int]]]
     seconds: NotRequired[float]
     warnings: NotRequired[list[str]]

@@ -90,9 +90,11 @@ class Doctor:
             return Finding("config", "ok", f"that of the running node {self._folder.name}")
         invocation = self._target.invocation()
         try:
-            self._spec = load_config(invocation)
+            self._spec, _, warnings = load_config(invocation)
         except NodectlError as error:
             return Finding("config", "failed", str(error), "mend that, then run doctor again")
+        if warnings:
+            return Finding("config", "warning", warnings[0], "see `nodectl check`")
         return Finding("config", "ok", invocation.config or "none, so a private Ray head")
 
     def _containment(self) -> Finding:

@@ -83,7 +83,10 @@ def install(
         _write(config, unitfile.CONFIG)
         on_written(config)
     else:
-        load_config(replace(target.invocation(), config=config))
+        invocation = target.invocation()
+        load_config(replace(invocation, config=config, link=None))
+        if invocation.link and config == target.config():
+            notify(f"the unit will not follow {invocation.link} (for that, -c {invocation.config})")
     if account:
         _check_rights(account, config)
     _make_folder(folder, account)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from nodectl.config import containment
+from nodectl.config import containment, limits
 from nodectl.core import order, text, units
 from nodectl.core.order import StopRequest
 from nodectl.core.spec import Invocation, NodeSpec
@@ -148,7 +148,9 @@ class LockedNode:
             except NodectlError:
                 http = _listen(launch.spec.http, "http")
             return self._handover(launch, self._descriptors.enter_context(http))
-        spec = load_config(invocation)
+        spec, sources, warnings = load_config(invocation)
+        for warning in warnings + limits.unsettable(spec.services):
+            self._notify(f"warning: {warning}")
         self._folder.try_special_files()
         named = names.choose(services, [service.name for service in spec.services])
         automatic = [service.name for service in spec.services if service.autostart]
@@ -165,6 +167,7 @@ class LockedNode:
             _new_launch(invocation, spec, cgroup, note, umask),
             wanted=tuple(wanted),
             strict_for=strict_for,
+            sources=sources,
             http=units.join_address(*http.getsockname()[:2]),
         )
         return self._handover(launch, http)
@@ -175,7 +178,8 @@ class LockedNode:
             return None
         launch, services = self._state.launch, self._state.node.services.values()
         specs = tuple(service.successor or service.spec for service in services)
-        return replace(launch, spec=replace(launch.spec, services=specs))
+        spec = replace(launch.spec, services=specs)
+        return replace(launch, spec=spec, sources=self._state.sources)
 
     def _old_cgroup(self) -> str | None:
         """The earlier node's cgroup, from its keepers' journals, since its state may be lost."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, cast
 
+from nodectl.config import find
 from nodectl.core import text
 from nodectl.lifecycle import Notify, disk, systemd
 from nodectl.lifecycle.answers import Report, Result, Status
@@ -182,8 +183,9 @@ class Starter:
             return
         name, flags, running = self._folder.name, self._options.flags, stored.launch.invocation
         had = {"config": running.config, "http": running.http, "grpc": running.grpc}
-        asked = {"config": self._target.config(), "http": flags.http, "grpc": flags.grpc}
-        if had == asked and running.ray_words == flags.ray_words:
+        asked = flags.http, flags.grpc, flags.ray_words
+        same_config = find.is_same(running.config, self._target.config())
+        if same_config and asked == (running.http, running.grpc, running.ray_words):
             self._notify(f"{name} is already running")
             return
         words = [f"--{key}={value}" for key, value in had.items() if value]

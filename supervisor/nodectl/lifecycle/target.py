@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from nodectl.config.find import FILE_NAME, config_path
+from nodectl.config.find import FILE_NAME, as_reached, config_path
 from nodectl.host import notify
 from nodectl.host.folder import Folder
 from nodectl.lifecycle import owners
 from nodectl.lifecycle.errors import NodectlError
 
 if TYPE_CHECKING:
-    from nodectl.core.spec import Invocation, NodeSpec
+    from nodectl.config.load import Reading
+    from nodectl.core.spec import Invocation
 
 
 class Flags(NamedTuple):
@@ -61,7 +62,19 @@ class Target(NamedTuple):
         except FileNotFoundError:
             message = "the current folder no longer exists (cd to one that does)"
             raise NodectlError(message, 2) from None
-        return Invocation(name, config, cwd, env, ray=self.ray, **flags._asdict())
+        link = None
+        if config and self._is_from_here(config):
+            config, link = as_reached(config, cwd, env)
+        return Invocation(name, config, cwd, env, ray=self.ray, link=link, **flags._asdict())
+
+    def _is_from_here(self, config: str) -> bool:
+        """Whether the path was made from the current folder's.
+
+        Not so for a config that the shim came across: its owner was checked, but no link's was.
+        """
+        if named := self.named_config():
+            return not os.path.isabs(os.path.expanduser(named))
+        return not self.as_ray and config == os.path.abspath(FILE_NAME)
 
 
 def _refuse_foreign(config: str) -> None:
@@ -85,7 +98,7 @@ def config_faults() -> Iterator[None]:
         raise NodectlError(str(error), 2) from None
 
 
-def load_config(invocation: "Invocation") -> "NodeSpec":
+def load_config(invocation: "Invocation") -> "Reading":
     """Read the config. Raises one `NodectlError` that lists every fault."""
     from nodectl.config.load import load
 

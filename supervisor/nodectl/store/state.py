@@ -10,7 +10,7 @@ from nodectl.core.node import Node
 from nodectl.core.ray.deaths import Ledger
 from nodectl.core.reports import Report
 from nodectl.core.run import Run, Tally
-from nodectl.core.spec import Invocation, NodeSpec, Reactions
+from nodectl.core.spec import Invocation, NodeSpec, Reactions, Sources
 from nodectl.host import records
 from nodectl.host.folder import Folder
 from nodectl.store import files, migrations
@@ -34,6 +34,7 @@ class Launch(Struct, frozen=True):
     """The address that HTTP was first bound to."""
     wanted: tuple[str, ...]
     strict_for: float
+    sources: Sources | None = None
 
 
 class AlertQueue(Struct):
@@ -64,6 +65,8 @@ class State(Struct):
     """When this was stored. If an upgrade is undone, nodectl 0.1 records only later entries."""
     reactions: Reactions = Reactions()
     """As of the last reload."""
+    sources: Sources | None = None
+    """Likewise. None without a config, and until a node that nodectl 0.1 started is reloaded."""
     alerts: AlertQueue = field(default_factory=AlertQueue)
     preempted: bool = False
     """A spot notice has been acted on."""
