@@ -6,8 +6,10 @@ import http.server
 import json
 import threading
 import time
+import urllib.parse
 
 MACHINE = "workers_3"
+_PREEMPTED = "/computeMetadata/v1/instance/preempted"
 
 
 def scheduled(kind, machines, not_before):
@@ -27,6 +29,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         status, body = cloud.answer(self.command, self.path, self.headers)
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        if self.path.startswith(_PREEMPTED):
+            self.send_header("ETag", f"tag-of-{body}")
         self.end_headers()
         self.wfile.write(body.encode())
 
@@ -49,6 +53,7 @@ class Cloud(http.server.ThreadingHTTPServer):
         self.token = "first"
         self.skew = 0
         self.ends_at = self.raw = None
+        self.changed = threading.Event()
 
     def now(self):
         return time.time() + self.skew
@@ -58,6 +63,7 @@ class Cloud(http.server.ThreadingHTTPServer):
 
     def give_notice(self, seconds):
         self.ends_at = self.now() + seconds
+        self.changed.set()
 
     def answer(self, method, path, headers):
         if (method, path) == ("PUT", "/latest/api/token"):
@@ -70,7 +76,10 @@ class Cloud(http.server.ThreadingHTTPServer):
                 return 404, "<html>404 - Not Found</html>"
             when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.ends_at))
             return 200, json.dumps({"action": "terminate", "time": when})
-        if path == "/computeMetadata/v1/instance/preempted":
+        if (url := urllib.parse.urlsplit(path)).path == _PREEMPTED:
+            query = dict(urllib.parse.parse_qsl(url.query))
+            if (query.get("wait_for_change"), query.get("last_etag")) == ("true", "tag-of-FALSE"):
+                self.changed.wait(int(query["timeout_sec"]))
             allowed = headers["Metadata-Flavor"] == "Google"
             return (200, "TRUE" if self.ends_at else "FALSE") if allowed else (403, "")
         if headers["Metadata"] != "true" or "api-version=" not in path:
@@ -95,5 +104,6 @@ def stand_in():
         try:
             yield cloud
         finally:
+            cloud.changed.set()
             cloud.shutdown()
             serving.join()

@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from harness import SLEEP, TOOLS, is_alive, kill, running, shell, taking, wait_for
+from harness import NOBODY, SLEEP, TOOLS, is_alive, kill, python, running, shell, taking, wait_for
 from nodectl.cli import top
 from nodectl.core import devices as rules
 from nodectl.core.devices import Held, Holder
@@ -16,8 +18,11 @@ from nodectl.core.order import StopRequest
 from nodectl.core.spec import ServiceSpec
 from nodectl.engine import devices
 from nodectl.host import descriptors, procfs
+from nodectl.host.folder import Folder
+from nodectl.lifecycle import accelerators
 from nodectl.observers.accelerators import RELEASE_WITHIN, Accelerators
-from simulation import simulated
+from nodectl.observers.gpu_memory import GpuMemory
+from simulation import NO_SUCH_PID, simulated
 
 DEVICES = ["nvidia0", "nvidia1", "kfd", "dri/renderD128", "accel0", "vfio/7", "neuron0"]
 OTHERS = ["nvidiactl", "nvidia-uvm", "dri/card0", "vfio/vfio", "dri/renderD129", "vfio/8"]
@@ -73,6 +78,58 @@ def test_the_files_of_each_make_count_and_no_others(stand_ins):
             files.enter_context(open(f"/dev/{name}"))
         [holder] = devices.holders(procfs.scan(), devices.present())
     assert (holder.pid, holder.devices) == (os.getpid(), sorted(DEVICES))
+
+
+def test_a_holder_is_found_when_it_looks_defunct_and_its_file_was_made_anew(stand_ins):
+    code = """if True:
+        import ctypes, threading, time
+        device = open("/dev/nvidia0")
+        threading.Thread(target=time.sleep, args=[300]).start()
+        ctypes.CDLL(None).pthread_exit(None)
+    """
+    with running(*python(code)) as child:
+        wait_for(lambda: procfs.read(child.pid).state == "Z")
+        os.unlink("/dev/nvidia0")
+        Path("/dev/nvidia0").touch()
+        [holder] = devices.holders(procfs.scan(), devices.present())
+    assert (holder.pid, holder.devices) == (child.pid, ["nvidia0"])
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # The hung process is not waited for.
+def test_nvml_names_the_holders_whose_files_a_user_cannot_see(node, monkeypatch):
+    def found(is_host):
+        monkeypatch.setattr(devices, "sees_host_pids", lambda: is_host)
+        with mock.patch.dict(os.environ, node.env), mock.patch("os.geteuid", return_value=NOBODY):
+            return accelerators.strangers(Folder(str(node.state)))
+
+    with running(*SLEEP) as other:
+        driver_says(node, f"1 {other.pid} 1")
+        assert found(True) == [{"pid": other.pid, "command": "sleep 300", "devices": ["nvidia1"]}]
+        assert found(False) == []
+        driver_says(node, "hang")
+        monkeypatch.setattr(accelerators, "_NVML_WITHIN", 0.5)
+        with taking(at_most=10):
+            assert found(True) == []
+
+
+@pytest.mark.parametrize(("is_host", "running_by_then"), [(True, []), (False, ["a@2"])])
+def test_a_restart_waits_for_the_memory_of_a_dead_process_that_no_look_saw(
+    tmp_path, monkeypatch, is_host, running_by_then
+):
+    memory = {"nvidia0": {NO_SUCH_PID + 99: 1, os.getpid(): 1}}
+    monkeypatch.setattr(GpuMemory, "read", mock.AsyncMock(return_value=memory))
+    monkeypatch.setattr(devices, "strangers", lambda *_: [])
+    monkeypatch.setattr(devices, "sees_host_pids", lambda: is_host)
+    with simulated(tmp_path, (ServiceSpec("a", "a", ("polite",)),)) as world:
+        world.wait(1)
+        world.engine.observers.add(Accelerators(world.engine))
+        world.engine.state.devices["a"] = Held(1, 500, ("nvidia0",))
+        world.run(world.operations.restart(["a"], StopRequest("test"), False, 1))
+        world.wait(3)
+        assert world.running() == running_by_then
+        del memory["nvidia0"][NO_SUCH_PID + 99]
+        world.wait(1)
+        assert world.running() == ["a@2"]
 
 
 def test_in_a_container_one_unknown_pid_discredits_all_figures():

@@ -64,8 +64,20 @@ def test_the_largest_users_are_named_as_closely_as_explains_their_size(tmpfs):
         "the disk of Ray's temp folder and Ray's spill folder is 94% full, with 64.0 KiB free;"
         f" largest: {disk}/ray/session/logs/\\x1b]0;huge (400 KiB),"
         f" {disk}/ray/session/spilled (240 KiB);"
-        " other folders, or deleted files that are still open, take 320 KiB"
+        " 320 KiB is outside the node's folders"
     )
+
+
+def test_a_deleted_file_is_named_with_its_holder_and_a_small_one_is_not_blamed(tmpfs):
+    disk = tmpfs("size=1m")
+    write(disk / "ray/small", 1)
+    with open(write(disk / "store", 960 << 10)) as store, running(*SLEEP, stdin=store) as holder:
+        store.close()
+        assert complaint(disk / "ray").endswith("free; 960 KiB is outside the node's folders")
+        (disk / "store").unlink()
+        assert complaint(disk / "ray").endswith(
+            f"free; largest: {disk}/store (960 KiB, deleted but open in pid {holder.pid}, sleep)"
+        )
 
 
 def test_a_disk_can_be_full_of_inodes(tmpfs):
@@ -140,6 +152,19 @@ def test_a_full_state_disk_degrades_the_node_and_is_alerted(tmpfs, nodes):
     status = node.status()
     assert (status["ready"], status["degraded"]) == (True, True)
     assert gauge(node, "full") == {"state": 1, "shm": 0}
+    findings = {finding["check"]: finding["found"] for finding in node.json("doctor", code=1)}
+    assert str(filler) in findings["degraded"]
+    assert findings["state disk"].endswith("100% of its bytes in use")
+
+
+def test_doctor_finds_a_spill_disk_that_lacks_inodes_before_a_start(tmpfs, node):
+    disk = tmpfs("size=2g,nr_inodes=10")
+    for number in range(8):
+        write(disk / str(number))
+    rays.private(node, args=[f"--object-spilling-directory={disk}/new"])
+    [found] = [one for one in node.json("doctor", code=None) if one["check"] == "spill disk"]
+    assert found["level"] == "warning"
+    assert found["found"] == f"2.0 GiB free for {disk}/new, and 90% of its inodes in use"
 
 
 def test_every_configured_spill_folder_is_watched(tmp_path):

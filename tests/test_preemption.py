@@ -3,11 +3,13 @@
 import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import clouds
-from harness import SLEEP, free_port, kill, shell, wait_for
+from harness import SLEEP, free_port, holds_for, kill, shell, wait_for
 from nodectl.core import notices
 from nodectl.core.notices import Notice
 from nodectl.core.spec import Preemption, Reactions, ServiceSpec
@@ -69,6 +71,31 @@ def test_a_notice_is_timed_by_the_clouds_clock_and_passes_no_proxy(cloud, provid
     cloud.token = "the first has expired"
     cloud.give_notice(30)
     assert 20 < ask().seconds <= 30
+
+
+def test_gcp_is_asked_to_answer_when_the_notice_comes(cloud):
+    ask = asker("gcp", cloud.address)
+    assert ask() is None
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(ask)
+        wait_for(lambda: len(cloud.asked) == 2)
+        holds_for(held.running, 0.1)
+        cloud.give_notice(30)
+        assert 20 < held.result().seconds <= 30
+
+
+@pytest.mark.parametrize(("outage", "left"), [(9, 21), (600, 15)])
+def test_a_notice_from_gcp_may_be_as_old_as_an_outage(cloud, monkeypatch, outage, left):
+    clock = mock.Mock(**{"monotonic.return_value": 0})
+    monkeypatch.setattr("nodectl.observers.clouds.time", clock)
+    ask = asker("gcp", cloud.address)
+    assert ask() is None
+    cloud.raw = b"HTTP/1.1 503 Maintenance\r\n\r\n"
+    with pytest.raises(ValueError, match="503"):
+        ask()
+    cloud.give_notice(30)
+    cloud.raw, clock.monotonic.return_value = None, outage
+    assert ask().seconds == left
 
 
 def test_a_token_is_kept(cloud):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
+import msgspec
 from msgspec import Struct
 
 from nodectl.core import text
@@ -38,10 +39,26 @@ class Held(Struct, frozen=True):
         return Held(self.run, self.began, tuple(sorted(devices)), pids)
 
 
-def unreleased(held: Held, strangers: Iterable[Holder], memory: Memory) -> list[str]:
+def has_nvidia(names: Iterable[str]) -> bool:
+    return any(name.startswith("nvidia") for name in names)
+
+
+def read_memory(output: str) -> Memory:
+    """Return the figures in the output of `observers/nvml.py`, or none if it failed."""
+    try:
+        last_line = output.strip().rpartition("\n")[2]
+        return msgspec.json.decode(last_line, type=dict[str, dict[int, int | None]])
+    except msgspec.DecodeError:
+        return {}
+
+
+def unreleased(
+    held: Held, strangers: Iterable[Holder], memory: Memory, dead: Collection[int] = ()
+) -> list[str]:
     """Return what keeps the devices of a run that is gone from being free, in words.
 
     A process that is older than the run has shared the device with it, and is not waited for.
+    The `dead` count as the run's, since it may have started them after the last look.
     """
     found = [
         f"{text.listing(shared, 2)} is held by pid {holder.pid} ({holder.command})"
@@ -53,7 +70,7 @@ def unreleased(held: Held, strangers: Iterable[Holder], memory: Memory) -> list[
         f"the driver has not freed the memory of pid {pid} on {name}"
         for name in held.devices
         for pid in memory.get(name, ())
-        if pid in held.pids
+        if pid in held.pids or pid in dead
     ]
 
 

@@ -47,6 +47,8 @@ class User(NamedTuple):
     amount: int
     """Bytes, or inodes on a disk that lacks those."""
     path: str
+    holder: str = ""
+    """Of a deleted file, the oldest process that has it open."""
 
 
 class Survey(NamedTuple):
@@ -71,12 +73,15 @@ def complaint(folders: Sequence[str], space: Space, found: Survey) -> str:
     def amount(count: int) -> str:
         return text.counted(count, "inode") if space.lacks_inodes else text.size(count)
 
+    def name(user: User) -> str:
+        deleted = user.holder and f", deleted but open in {user.holder}"
+        return f"{user.path} ({amount(user.amount)}{deleted})"
+
     used, free = space[3:] if space.lacks_inodes else space[1:3]
     words = [f"{title(folders)} is {space.share:.0%} full, with {amount(free)} free"]
     if found.largest:
-        named = ", ".join(f"{user.path} ({amount(user.amount)})" for user in found.largest)
+        named = ", ".join(map(name, found.largest))
         words.append(f"largest{'' if found.complete else ' of those counted in time'}: {named}")
     if found.complete and found.total < 0.9 * used:
-        rest = amount(used - found.total)
-        words.append(f"other folders, or deleted files that are still open, take {rest}")
+        words.append(f"{amount(used - found.total)} is outside the node's folders")
     return text.printable("; ".join(words))

@@ -56,11 +56,14 @@ def from_aws(body: bytes, now: float) -> Notice | None:
     return Notice(found.action, min(max(seconds, 0), _AWS_NOTICE))
 
 
-def from_gcp(body: bytes, seconds: float) -> Notice | None:
-    """The answer has no time, so `seconds` is how long the machine is known to have left."""
+def from_gcp(body: bytes, seconds: float, unwatched: float) -> Notice | None:
+    """The answer has no time. A notice gives `seconds`, and may have come while nobody asked.
+
+    At least half is taken to be left, or a long outage would turn the stop into a kill.
+    """
     if (word := body.strip()) not in (b"TRUE", b"FALSE"):
         raise ValueError("neither TRUE nor FALSE")
-    return Notice("preempt", max(seconds, 0)) if word == b"TRUE" else None
+    return Notice("preempt", max(seconds - unwatched, seconds / 2)) if word == b"TRUE" else None
 
 
 def from_azure(body: bytes, now: float) -> list[Notice]:

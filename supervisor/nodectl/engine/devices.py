@@ -1,12 +1,14 @@
 """Finds the processes that hold accelerators, by their open files. No driver is ever called."""
 
 import contextlib
+import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterable
 
 from nodectl.core import text
-from nodectl.core.devices import Holder
+from nodectl.core.devices import Holder, Memory
 from nodectl.host import descriptors, procfs
 
 _DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dri/renderD\d+|accel\d+|vfio/\d+|neuron\d+)")
@@ -45,22 +47,41 @@ def _is_of_another_make(name: str) -> bool:
     return bool(vendors) and wanted not in vendors
 
 
-def holders(processes: Iterable[procfs.Process], devices: set[str]) -> list[Holder]:
-    """Return those that have any of these devices open. Only root sees other users' files."""
-    paths, found = {f"/dev/{name}" for name in devices}, []
-    for process in processes if paths else ():
-        if process.name not in _CARETAKERS and (held := paths & descriptors.targets(process.pid)):
-            names = sorted(path.removeprefix("/dev/") for path in held)
+def holders(
+    processes: Iterable[procfs.Process], devices: set[str], users: Memory | None = None
+) -> list[Holder]:
+    """Return those that have any of these devices open, or that NVML lists in `users`.
+
+    Only root sees the open files of other users.
+    """
+    # A device's file can be removed and made anew while a process has it open.
+    names = {f"/dev/{name}{end}": name for name in devices for end in ("", descriptors.DELETED)}
+    found = []
+    for process in processes if names else ():
+        held = {names[path] for path in descriptors.targets(process.pid) if path in names}
+        held.update(name for name, pids in (users or {}).items() if process.pid in pids)
+        if held and process.name not in _CARETAKERS:
             command = text.shorten(text.command_line(procfs.argv(process)), 100)
-            found.append(Holder(process.pid, process.started, names, command))
+            found.append(Holder(process.pid, process.started, sorted(held), command))
     return found
 
 
-def strangers(table: list[procfs.Process], roots: Iterable[int], devices: set[str]) -> list[Holder]:
+def strangers(
+    table: list[procfs.Process],
+    roots: Iterable[int],
+    devices: set[str],
+    users: Memory | None = None,
+) -> list[Holder]:
     """Return the holders that descend from none of these processes."""
     children = procfs.by_parent(table)
     ours = {process.pid for root in roots for process in procfs.below(root, children)}
-    return holders((process for process in table if process.pid not in ours), devices)
+    return holders((process for process in table if process.pid not in ours), devices, users)
+
+
+def nvml_command() -> list[str] | None:
+    """Return the command that asks NVML, if its package is installed."""
+    installed = importlib.util.find_spec("pynvml")
+    return [sys.executable, "-P", "-m", "nodectl.observers.nvml"] if installed else None
 
 
 def sees_host_pids() -> bool:

@@ -104,6 +104,15 @@ def wait_status(zombie: Process) -> int | None:
     return None
 
 
+def exists(pid: int) -> bool:
+    """Unlike /proc under `hidepid`, this knows of other users' processes too."""
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def identify(pid: int) -> tuple[int, int]:
     process = read(pid)
     return process.identity if process else (pid, 0)

@@ -8,12 +8,13 @@ import resource
 import shutil
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 import psutil
 
 from nodectl.config import flags
-from nodectl.core import text, units
+from nodectl.core import disks, text, units
 from nodectl.core.ray import roles
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
 from nodectl.engine import devices
@@ -23,9 +24,9 @@ from nodectl.lifecycle.answers import Status
 from nodectl.lifecycle.connection import Connection
 from nodectl.lifecycle.errors import NodectlError
 from nodectl.lifecycle.target import Target, load_config
-from nodectl.ray import ports
+from nodectl.ray import folders, ports
 from nodectl.ray.settings import Settings
-from nodectl.store import state
+from nodectl.store import space, state
 
 _FILES_FOR_RAY = 8192
 _LITTLE_DISK = 1 << 30
@@ -59,7 +60,11 @@ class Doctor:
         """Run each check. The first loads the config, which the others use."""
         yield self._config()
         yield self._containment()
-        yield _disk("state disk", self._folder.path, "free some, or choose another --state-dir")
+        if self._status and (warnings := self._status["warnings"]):
+            fix = "mend what it names; `nodectl events` shows when it began"
+            yield Finding("degraded", "warning", "\n".join(warnings), fix)
+        disk = partial(_disk, limit=self._spec.reactions.disk_full)
+        yield disk("state disk", self._folder.path, "free some, or choose another --state-dir")
         ray = next((spec for spec in self._spec.services if spec.ray), None)
         yield self._ports(ray.ray if ray else None)
         if ray and ray.ray:
@@ -72,7 +77,10 @@ class Doctor:
                 yield asyncio.run(_head(address, settings))
             yield self._file_limit(ray)
             yield _shared_memory(ray.ray)
-            yield _disk("ray disk", temp, "run `nodectl prune`, or move it with --temp-dir")
+            yield disk("ray disk", temp, "run `nodectl prune`, or move it with --temp-dir")
+            for spill in folders.configured_spills(ray.ray.args, self._env | ray.env):
+                fix = "free some, or move it with --object-spilling-directory"
+                yield disk("spill disk", os.path.join(ray.directory, spill), fix)
             yield _socket_path(temp)
         yield self._other_ray()
         if present := devices.present():
@@ -86,7 +94,8 @@ class Doctor:
             self._nofile = next(
                 (s, h) for n, s, h in stored.launch.limits if n == resource.RLIMIT_NOFILE
             )
-            self._spec = NodeSpec(tuple(service.spec for service in stored.node.services.values()))
+            services = tuple(service.spec for service in stored.node.services.values())
+            self._spec = NodeSpec(services, reactions=stored.reactions)
             return Finding("config", "ok", f"that of the running node {self._folder.name}")
         invocation = self._target.invocation()
         try:
@@ -148,7 +157,7 @@ class Doctor:
         if found := accelerators.in_words(accelerators.strangers(self._folder)):
             fix = "nodectl leaves them alone; if they are leftovers, end them by PID"
             return Finding("accelerators", "warning", "\n".join(found), fix)
-        whose = "no process" if os.geteuid() == 0 else "no process of yours"
+        whose = "no process" if os.geteuid() == 0 else "no process that you can see"
         told = f"{whose} outside this node holds {text.listing(present, 8)}"
         return Finding("accelerators", "ok", told)
 
@@ -251,7 +260,7 @@ def _shared_memory(ray: RaySpec) -> Finding:
     return Finding("shared memory", "warning", found, fix)
 
 
-def _disk(check: str, path: str, fix: str) -> Finding:
+def _disk(check: str, path: str, fix: str, limit: float) -> Finding:
     existing = os.path.abspath(path)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
@@ -259,9 +268,13 @@ def _disk(check: str, path: str, fix: str) -> Finding:
         return Finding(
             check, "failed", f"{existing} is not a folder that can be written", "choose another"
         )
-    free = shutil.disk_usage(existing).free
+    free = (room := space.measure(existing)).free
     found = f"{text.size(free)} free for {path}"
-    if free >= _LITTLE_DISK:
+    if disks.is_full(room, limit, was_full=False):
+        found += (
+            f", and {room.share:.0%} of its {'inodes' if room.lacks_inodes else 'bytes'} in use"
+        )
+    elif free >= _LITTLE_DISK:
         return Finding(check, "ok", found)
     return Finding(check, "warning" if free else "failed", found, fix)
 

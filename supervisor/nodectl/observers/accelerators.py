@@ -103,8 +103,9 @@ class Accelerators(Observer):
         )
         if faults := rules.unreleased(held, strangers, {}):
             return faults
-        memory = await self._memory.read(0) if _has_nvidia(held.devices) else {}
-        return rules.unreleased(held, [], memory)
+        memory = await self._memory.read(0) if rules.has_nvidia(held.devices) else {}
+        listed = [pid for users in memory.values() for pid in users if devices.sees_host_pids()]
+        return rules.unreleased(held, [], memory, [pid for pid in listed if not procfs.exists(pid)])
 
     # Showing
 
@@ -115,15 +116,11 @@ class Accelerators(Observer):
         held = {holder.pid: holder.devices for holder in every}
         for row in rows:
             row.devices = dict.fromkeys(held.get(row.pid, ()))
-        if _has_nvidia([name for row in rows for name in row.devices]):
+        if rules.has_nvidia(name for row in rows for name in row.devices):
             memory = await self._memory.read(_FRESH_FOR)
             memory = rules.believable(memory, every, devices.sees_host_pids())
             for row in rows:
                 row.devices = {name: memory.get(name, {}).get(row.pid) for name in row.devices}
-
-
-def _has_nvidia(names: Sequence[str]) -> bool:
-    return any(name.startswith("nvidia") for name in names)
 
 
 def _holders_by_run(

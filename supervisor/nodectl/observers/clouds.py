@@ -4,6 +4,7 @@ The calls go straight to the configured address: through no proxy, and after no 
 """
 
 import time
+import urllib.parse
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ _LARGEST_ANSWER = 1 << 20
 class Answer(NamedTuple):
     status: int
     body: bytes
-    date: bytes | None
+    headers: Mapping[bytes, bytes]
 
     @property
     def content(self) -> bytes:
@@ -31,12 +32,15 @@ class Answer(NamedTuple):
     @property
     def now(self) -> float:
         """The cloud's own time, if it gave that. A notice's time is by its clock, not by ours."""
-        return notices.http_date(self.date.decode()).timestamp() if self.date else time.time()
+        date = self.headers.get(b"date")
+        return notices.http_date(date.decode()).timestamp() if date else time.time()
 
 
 class Cloud:
     interval = 1.0
-    """Seconds between two questions."""
+    """Seconds from an answer to the next question."""
+    hold = 0
+    """Seconds for which the service may hold back its next answer, if it has no news."""
 
     def __init__(self, config: Preemption) -> None:
         self.config = config
@@ -48,13 +52,13 @@ class Cloud:
     async def _call(self, method: str, target: str, headers: Mapping[str, str]) -> Answer:
         address, peer = self.config.endpoint, h11.Connection(h11.CLIENT)
         fields = {"Host": address.removesuffix(":80"), "Connection": "close", **headers}
-        status, body, date, received = 0, b"", None, 0
+        status, body, theirs, received = 0, b"", {}, 0
         async with connection(*units.address(address)) as (reader, writer):
             request = h11.Request(method=method, target=target, headers=list(fields.items()))
             writer.write(peer.send(request))
             while not isinstance(event := peer.next_event(), h11.EndOfMessage):
                 if isinstance(event, h11.Response):
-                    status, date = event.status_code, dict(event.headers).get(b"date")
+                    status, theirs = event.status_code, dict(event.headers)
                 elif isinstance(event, h11.Data):
                     body += event.data
                 elif event is h11.NEED_DATA:
@@ -64,7 +68,7 @@ class Cloud:
                     if received > _LARGEST_ANSWER:
                         raise ValueError("the answer is larger than 1 MiB")
                     peer.receive_data(data)
-        return Answer(status, body, date)
+        return Answer(status, body, theirs)
 
 
 class Aws(Cloud):
@@ -87,15 +91,27 @@ class Aws(Cloud):
 
 
 class Gcp(Cloud):
+    _etag = b""
+    _clear_at: float | None = None
+    """When it last said that there was no notice."""
+
     async def notice(self) -> Notice | None:
-        headers, asked = {"Metadata-Flavor": "Google"}, time.monotonic()
-        answer = await self._call("GET", "/computeMetadata/v1/instance/preempted", headers)
-        # The notice may have come just after the question before this one.
-        used = self.interval + time.monotonic() - asked
-        return notices.from_gcp(answer.content, self.config.notice - used)
+        target, asked = "/computeMetadata/v1/instance/preempted", time.monotonic()
+        if self.hold:  # With the tag, a change since the last answer is not waited for again.
+            wait = {"wait_for_change": "true", "last_etag": self._etag, "timeout_sec": self.hold}
+            target += f"?{urllib.parse.urlencode(wait)}"
+        self.hold = 0  # After a failure, the next question is a plain one.
+        answer = await self._call("GET", target, {"Metadata-Flavor": "Google"})
+        unwatched = self.interval if self._clear_at is None else asked - self._clear_at
+        if not (found := notices.from_gcp(answer.content, self.config.notice, unwatched)):
+            self._etag, self._clear_at = answer.headers.get(b"etag", b""), time.monotonic()
+            self.hold = 5 if self._etag else 0
+        return found
 
 
 class Azure(Cloud):
+    interval = 2.0  # Every second would double an idle node's CPU time. A notice has its time.
+
     async def notice(self) -> Notice | None:
         answer = await self._get("scheduledevents?api-version=2020-07-01")
         if not (found := notices.from_azure(answer.content, answer.now)):

@@ -74,7 +74,7 @@ class Disks(Observer):
         if (began := time.monotonic()) >= due:
             with contextlib.suppress(TimeoutError):
                 work = partial(measuring.survey, paths, space, _SURVEY_FOR)
-                found = await self._sidelines["survey"].call(work, 2 * _SURVEY_FOR)
+                found = await self._sidelines[f"survey {space.device}"].call(work, 2 * _SURVEY_FOR)
             pause = max(_SURVEY_EVERY, (time.monotonic() - began) / _SURVEY_SHARE)
             self._surveys[space.device] = began + pause, found
         return found

@@ -1,17 +1,13 @@
 """Gets the figures of `nvml.py`, without ever waiting long for them."""
 
 import asyncio
-import contextlib
-import importlib.util
 import math
 import os
-import sys
 import time
 
-import msgspec
-
-from nodectl.core.devices import Memory
+from nodectl.core.devices import Memory, read_memory
 from nodectl.core.ids import RunId
+from nodectl.engine import devices
 from nodectl.engine.engine import Engine
 
 _PATIENCE = 1.5
@@ -32,21 +28,17 @@ class GpuMemory:
         While one helper is stuck in the driver, no other is started and nobody waits.
         """
         now, idle = time.monotonic(), not self._asking or self._asking.done()
-        if idle and now >= self._answered_at + fresh_for and importlib.util.find_spec("pynvml"):
+        if idle and now >= self._answered_at + fresh_for and (argv := devices.nvml_command()):
             self._asked_at, self._answer = now, self._answer if fresh_for else {}
-            self._asking = asyncio.create_task(self._ask())
+            self._asking = asyncio.create_task(self._ask(argv))
         if self._asking:
             await asyncio.wait([self._asking], timeout=max(self._asked_at + _PATIENCE - now, 0))
         return self._answer if time.monotonic() < self._answered_at + _STALE_AFTER else {}
 
-    async def _ask(self) -> None:
+    async def _ask(self, argv: list[str]) -> None:
         engine, run = self._engine, RunId("", 0, f"nvml{os.urandom(3).hex()}")
-        argv = [sys.executable, "-P", "-m", "nodectl.observers.nvml"]
         request = engine.keepers.request(run, argv=argv)
         helper = engine.helpers.start(run, request, time.monotonic() + _KILL_AFTER)
         result = await helper.result()
         engine.helpers.dismiss(helper)
-        self._answer, self._answered_at = {}, time.monotonic()
-        with contextlib.suppress(msgspec.DecodeError):
-            last_line = result.output.strip().rpartition("\n")[2]
-            self._answer = msgspec.json.decode(last_line, type=dict[str, dict[int, int | None]])
+        self._answer, self._answered_at = read_memory(result.output), time.monotonic()

@@ -39,12 +39,13 @@ class PreemptionWatch(Observer):
         """Ask until there is a notice, or until a reload changes the config."""
         state, failures = self._engine.state, 0
         while state.reactions.preemption == cloud.config:
+            patience = cloud.hold + _ANSWER_WITHIN
             try:
-                async with asyncio.timeout(_ANSWER_WITHIN):
+                async with asyncio.timeout(patience):
                     notice = await cloud.notice()
             except (ProbeError, HinderedError, ValueError, TimeoutError) as error:
                 if (failures := failures + 1) == _DEGRADED_AFTER:
-                    why = str(error) or f"no answer in {text.duration(_ANSWER_WITHIN)}"
+                    why = str(error) or f"no answer in {text.duration(patience)}"
                     why = text.shorten(text.printable(why), 200)
                     provider = cloud.config.provider
                     self._set_trouble(f"a spot notice from {provider} would be missed: {why}")

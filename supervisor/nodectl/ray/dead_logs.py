@@ -30,19 +30,10 @@ def find(session: str, older_than: float) -> list[DeadLog]:
     for folder in (f"{session}/{name}" for name in _FOLDERS):
         with contextlib.suppress(OSError):
             for name in os.listdir(folder) if os.path.realpath(folder) == folder else ():
-                if (match := _NAME.fullmatch(name)) and not _exists(int(match[1])):
+                if (match := _NAME.fullmatch(name)) and not procfs.exists(int(match[1])):
                     found += _if_old(f"{folder}/{name}", int(match[1]), older_than)
     in_use = _open_files() if found else set()
     return [log for log in found if log.path not in in_use]
-
-
-def _exists(pid: int) -> bool:
-    """Unlike /proc under `hidepid`, this knows of other users' processes too."""
-    try:
-        os.getpgid(pid)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 def _if_old(path: str, pid: int, older_than: float) -> list[DeadLog]:

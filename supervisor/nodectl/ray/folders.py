@@ -19,15 +19,16 @@ def in_use(state: State) -> dict[str, str]:
     found = {"temp": flags.value(argv, "--temp_dir") or flags.temp_dir(args, env)}
     # The raylet's flag has the first spill folder, even if the head chose it for a worker.
     first = flags.value(argv, "--fallback_directory")
-    first = first or flags.value(args, "--object-spilling-directory")
-    spills = dict.fromkeys(filter(None, [first, *_configured_spills(args, env)]))
+    spills = dict.fromkeys(filter(None, [first, *configured_spills(args, env)]))
     found |= {f"spill.{index}" if index else "spill": path for index, path in enumerate(spills)}
     if (plasma := flags.value(argv, "--plasma_directory")) and plasma != "/dev/shm":
         found["plasma"] = plasma
     return {name: os.path.join(service.spec.directory, path) for name, path in found.items()}
 
 
-def _configured_spills(args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+def configured_spills(args: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    if one := flags.value(args, "--object-spilling-directory"):
+        return [one]
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         system = json.loads(flags.value(args, "--system-config") or "{}")
         config = system.get("object_spilling_config") or env["RAY_object_spilling_config"]

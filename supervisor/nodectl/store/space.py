@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection
 
 from nodectl.core.disks import Space, Survey, User
+from nodectl.host import descriptors, procfs
 
 _NAMED = 3
 _DEEPEST = 32
@@ -29,8 +30,9 @@ def measure(path: str) -> Space:
 
 
 def survey(paths: Collection[str], space: Space, seconds: float) -> Survey:
-    """Find the largest users in these folders, counting for at most that long."""
+    """Find the largest users in these folders and among deleted files, in at most that long."""
     deadline = time.monotonic() + seconds
+    deleted = [] if space.lacks_inodes else _deleted_but_open(space.device, deadline - seconds / 2)
 
     def inside(folder: str, depth: int) -> Survey:
         total, users = 0, list[User]()
@@ -59,7 +61,25 @@ def survey(paths: Collection[str], space: Space, seconds: float) -> Survey:
     real = {os.path.realpath(path) for path in paths}
     outer = [p for p in real if not any(p != q and os.path.commonpath([p, q]) == q for q in real)]
     each = [inside(path, 0) for path in outer]
-    total = sum(one.total for one in each)
-    largest = heapq.nlargest(_NAMED, (user for one in each for user in one.largest))
-    named = [user for user in largest if user.amount > total / 100]
-    return Survey(total, named or largest[: bool(total)], time.monotonic() <= deadline)
+    total = sum(one.total for one in each) + sum(user.amount for user in deleted)
+    largest = heapq.nlargest(_NAMED, [*deleted, *(user for one in each for user in one.largest)])
+    least = (space.used_inodes if space.lacks_inodes else space.used) / 100
+    named = [user for user in largest if user.amount >= least]
+    return Survey(total, named, time.monotonic() <= deadline)
+
+
+def _deleted_but_open(device: int, deadline: float) -> list[User]:
+    """Return such files on this disk, which no folder shows. Ray's object store is one."""
+    found: dict[int, User] = {}
+    for process in sorted(procfs.scan(), key=lambda process: process.started):
+        if time.monotonic() > deadline:
+            break
+        for link, path in descriptors.links(process.pid).items():
+            with contextlib.suppress(OSError):
+                if path.endswith(descriptors.DELETED) and (file := os.stat(link)).st_dev == device:
+                    holder = f"pid {process.pid}, {process.name}"
+                    user = User(
+                        file.st_blocks * 512, path.removesuffix(descriptors.DELETED), holder
+                    )
+                    found.setdefault(file.st_ino, user)
+    return [*found.values()]
