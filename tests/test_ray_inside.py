@@ -63,7 +63,13 @@ CRASHES = """
     @ray.remote
     def leak():
         daemonize("of-task")
+    @ray.remote(num_cpus=0)
+    def unfinished():  # The raylet ends it with the job, which is no unexpected death.
+        mark("unfinished")
+        until("never")
     ray.wait([segfault.remote()])
+    pending = unfinished.remote()
+    until("unfinished")
     engine = Engine.remote()
     ray.get([engine.leak.remote(), leak.remote()])
     unmarked = dict(env={}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -173,6 +179,7 @@ def test_deaths_are_explained_and_a_finished_jobs_orphans_are_swept(node):
         assert node("logs", f"ray.{role}").stdout
 
 
+@pytest.mark.slow
 def test_rays_logs_are_followed_with_the_node_down_and_bad_input_is_named(node):
     logs = node.folder / "session_1" / "logs"
     logs.mkdir(parents=True)
@@ -187,6 +194,9 @@ def test_rays_logs_are_followed_with_the_node_down_and_bad_input_is_named(node):
         old.write("three\n")
     log.write_text("four\n")
     assert [follower.stdout.readline(), follower.stdout.readline()] == ["three\n", "four\n"]
+    (logs / "old").mkdir()
+    (logs / "old" / f"worker-{'a' * 56}-01000000-99999999.out").write_text(":job_id:1\nmoved\n")
+    assert node("logs", "--pid", 99999999).stdout == "moved\n"
     for words, code, message in [
         (["ray.raylett"], 2, 'Ray has no role "raylett" (did you mean "ray.raylet"?)'),
         (["ray.worker"], 2, "use `logs --pid`"),
@@ -206,6 +216,15 @@ def test_the_last_lines_of_a_log_leave_out_rays_notes(folder, count, ending):
     tail = Tail(str(folder / "log"), count)
     assert list(tail.lines(finish=True)) == lines[max(1000 - count, 0) :]
     tail.close()
+
+
+def test_the_end_of_an_endless_line_is_shown_without_reading_all_of_it(folder):
+    (folder / "log").write_bytes(b"1% \r" * (1 << 21) + b"done")
+    tail = Tail(str(folder / "log"), 1)
+    shown = "".join(tail.lines(finish=True))
+    tail.close()
+    assert shown.endswith("done")
+    assert len(shown) < 1 << 21
 
 
 TERMINATED = ("signal", "SIGTERM", None)
@@ -238,6 +257,19 @@ def ended(exit_type, detail="Worker unexpectedly exits with a connection error c
 def test_the_cause_of_a_death(entry, status, oom_kill, errors, expected):
     verdict = deaths.judge(entry, status, oom_kill, errors)
     assert (verdict and (verdict.cause, verdict.signal, verdict.code)) == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Killing leased worker because its owner died. worker_id=aa owner_worker_id=bb",
+        "Killing leased worker because its owner died. owner_worker_id=bb worker_id=aa",
+        '"Killing leased worker because its job finished.","worker_id":"aa","job_id":"01"',
+        "The leased worker aa is killed because the owner process bb died.",
+    ],
+)
+def test_the_raylets_log_names_the_worker_that_it_dismissed_and_not_the_dead_owner(line):
+    assert deaths.dismissed(f"{line}\nDisconnecting worker. worker_id=cc\n") == {"aa"}
 
 
 def test_a_storm_of_deaths_is_counted_whole_and_recorded_sparingly():

@@ -108,7 +108,8 @@ def status(status: Status) -> list[str]:
     if (ray := status["ray"]) and ray.get("checks"):
         footer.insert(0, ["ray:", ray_line(ray)])
     if ray and (dashboard := ray.get("dashboard")):
-        footer.append(["dashboard:", dashboard if "://" in dashboard else f"http://{dashboard}"])
+        url = dashboard if "://" in dashboard else f"http://{dashboard}"
+        footer.append(["dashboard:", url if ray.get("head") else f"{url} (on the head)"])
     if ray and (session := ray.get("session_dir")):
         footer.append(["session:", text.printable(session)])
     if status["stopping"]:

@@ -4,6 +4,7 @@ The folders are known from the state folder, so this works with the node down.
 """
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -77,7 +78,9 @@ def of_pid(folder: Folder, pid: int, process: Process | None) -> list[str]:
         if role := next((role for role, its in session.pids.items() if its == pid), None):
             found = session.logs.get(role, [])
         else:
-            found = _named_after(pid, session) or (_streams(pid) if process else [])
+            # A live process that is no worker may have the PID of a dead one.
+            worker = not process or process["role"] == "worker"
+            found = (worker and _named_after(pid, session)) or (_streams(pid) if process else [])
         # A node that shares the folder has workers of its own.
         foreign = not process and set(found) & set(_streams(pid)) and folder.is_locked()
         if (found := [*filter(os.path.isfile, found)]) and not foreign:
@@ -92,12 +95,15 @@ def of_pid(folder: Folder, pid: int, process: Process | None) -> list[str]:
 
 def _named_after(pid: int, session: Session) -> list[str]:
     """Return the output of the latest worker that had this PID."""
-    with contextlib.suppress(OSError), os.scandir(f"{session.path}/logs") as entries:
-        named = [entry for entry in entries if entry.name.endswith(f"-{pid}.out")]
-        for entry in sorted(named, key=lambda entry: -entry.stat().st_mtime):
-            if files := worker_logs.output(entry.path):
-                return [f"{files.stem}.out", f"{files.stem}.err"]
-    return []
+    logs, written = f"{session.path}/logs", dict[str, float]()
+    places = (logs, f"{logs}/old")  # Ray's log monitor moves the files of some dead workers there.
+    for place in places:
+        for path in glob.glob(f"{glob.escape(place)}/*-{pid}.out"):
+            with contextlib.suppress(OSError):
+                if files := worker_logs.output(path):
+                    written[os.path.basename(files.stem)] = os.path.getmtime(path)
+    stems = sorted(written, key=written.__getitem__)[-1:]
+    return [f"{place}/{stem}.{end}" for stem in stems for end in ("out", "err") for place in places]
 
 
 def _streams(pid: int) -> list[str]:
@@ -157,7 +163,8 @@ def _start_of_last(file: BinaryIO, lines: int) -> int:
         file.seek(position)
         whole = (file.read(size) + rest).split(b"\n")
         whole = [line + b"\n" for line in whole[:-1]] + [*filter(None, whole[-1:])]
-        rest = whole.pop(0) if position else b""
+        # An endless line, such as a progress bar's, counts as several, as it does when shown.
+        rest = whole.pop(0) if position and len(whole[0]) < _LONGEST_LINE else b""
         for line in reversed(whole):
             if not lines:
                 break

@@ -180,7 +180,7 @@ class RayDriver:
     def terminate(self, plan: StopPlan) -> None:
         ray = self._ray
         survey.look(ray, members := self._context.members(), self._folder)
-        record_ended_jobs(ray)
+        record_ended_jobs(ray, members)
         for process in stopping.with_nothing_to_save(members, ray.roles(members), ray.settings.env):
             self._context.hang_up(process)
         interrupt.send_waves(ray, plan)

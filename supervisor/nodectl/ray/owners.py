@@ -35,13 +35,13 @@ async def off_loop(read: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_READER, read)
 
 
-def ends_of(path: str) -> tuple[str, str]:
+def ends_of(path: str, most: int = _ENDS) -> tuple[str, str]:
     """Return the beginning and the end of a file. In a short one, each is the whole."""
     try:
         with open(path, "rb") as file:
             head = file.read(_ENDS)
-            file.seek(max(os.fstat(file.fileno()).st_size - _ENDS, 0))
-            return head.decode(errors="replace"), file.read(_ENDS).decode(errors="replace")
+            file.seek(max(os.fstat(file.fileno()).st_size - most, 0))
+            return head.decode(errors="replace"), file.read(most).decode(errors="replace")
     except OSError:
         return "", ""
 
@@ -92,12 +92,12 @@ def _marks(process: Member, role: str) -> Marks:
     return Marks(Owner(job_id, job_id) if job_id else None, of_raylet)
 
 
-def record_ended_jobs(ray: RayRun) -> None:
+def record_ended_jobs(ray: RayRun, members: Sequence[Member] = ()) -> None:
     """Record, once, which submitted jobs are still running as the first signal is sent."""
     if ray.state.told_jobs or not stopping.was_asked(service := ray.context.service):
         return
     ray.save(replace(ray.state, told_jobs=True))
-    members = ray.context.members()
+    members = members or ray.context.members()
     role = ray.roles(members)
     paths = (path for p in members if role[p.pid] == "driver" for path in open_files(p.pid))
     jobs = [*dict.fromkeys(filter(None, map(worker_logs.name, map(worker_logs.submission, paths))))]

@@ -22,6 +22,7 @@ from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
 
 _TICK = 3.0
+_RAYLET_LOG_END = 2 << 20
 _REPORTED_WITHIN = (0.01, 0.04, 0.2, 0.75, 2.0)
 """The pauses before each question to the GCS. It hears of a death a moment after we do."""
 
@@ -36,6 +37,7 @@ class Workers:
         self._tracer = owners.Tracer(ray)
         self._group = asyncio.TaskGroup()
         self._missed = True
+        self._dismissed: set[str] = set()
         self._oom_kills = [kernel.oom_kills(self._cgroup)] * 2
         """The counts at the last two ticks."""
 
@@ -111,6 +113,18 @@ class Workers:
                 break
         return entry
 
+    async def _was_dismissed(self, files: Output) -> bool:
+        logs = self._ray.state.components["raylet"].logs
+
+        def read() -> bool:
+            # A job's end can dismiss hundreds at once, and one reading finds them all.
+            if files.worker_id not in self._dismissed:
+                ends = (owners.ends_of(path, _RAYLET_LOG_END)[1] for path in logs)
+                self._dismissed = deaths.dismissed("".join(ends))
+            return files.worker_id in self._dismissed
+
+        return await owners.off_loop(read)
+
     async def _explain(
         self, files: Output, entry: WorkerEntry | None, status: int | None, oom: bool, at: float
     ) -> Death | None:
@@ -120,6 +134,8 @@ class Workers:
 
         out, err, owner = await owners.off_loop(read)
         if not (verdict := deaths.judge(entry, status, oom, err)):
+            return None
+        if verdict.may_be_raylets and await self._was_dismissed(files):
             return None
         return Death(
             pid=files.pid,

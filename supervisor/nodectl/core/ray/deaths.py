@@ -2,7 +2,8 @@
 
 No one source knows. The GCS knows whether Ray meant the worker to end, but calls every crash a
 lost connection. The kernel knows the exit status, but before Linux 6.15 tells it only to the
-raylet. The worker's last output names a fatal signal, unless that was SIGKILL.
+raylet. The worker's last output names a fatal signal, unless that was SIGKILL. And only the
+raylet's log tells its own SIGTERM, to the workers of a job that has ended, from anyone else's.
 """
 
 import re
@@ -25,6 +26,10 @@ _CRASH = re.compile(r"\*\*\* (SIG(?!TERM)[A-Z]+) received at time=")
 _CRASH_NOISE = re.compile(
     r"^(?:Extension modules: |.* logging\.cc:\d+: \*\*\* SIG).*", re.MULTILINE
 )
+_DISMISSED = re.compile(
+    r"The leased worker (\w+) is killed because"
+    r"|Killing leased worker because .{0,200}?\bworker_id\W{1,3}(\w+)"
+)
 _LINES = 6
 _CODE = re.compile(r"exit code ([0-9]+)")
 _USAGE = re.compile(r"was ([0-9.]+GB)(?: used)? / ([0-9.]+GB)")
@@ -44,6 +49,11 @@ class Verdict(NamedTuple):
     words: str
     signal: str | None = None
     code: int | None = None
+
+    @property
+    def may_be_raylets(self) -> bool:
+        """Whether this is how a worker ends that its raylet has dismissed."""
+        return self.signal in ("SIGTERM", "SIGKILL") or self.cause == "unknown"
 
 
 class Death(Struct, frozen=True):
@@ -120,6 +130,11 @@ def judge(
     if status is None:
         return Verdict("unknown", "died without a word, as after SIGKILL or os._exit")
     return _of_status(status)
+
+
+def dismissed(raylet_log: str) -> set[str]:
+    """Return the ids of the workers that the raylet ended because their owner or job was gone."""
+    return {old or new for old, new in _DISMISSED.findall(raylet_log)}
 
 
 def _of_signal(name: str) -> Verdict:
