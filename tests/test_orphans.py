@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import SLEEP, is_alive, kill, running, shell, wait_for
+from harness import SLEEP, held, is_alive, kill, running, shell, wait_for
 from nodectl.core import orphans
 from nodectl.core.orphans import Lineage, Owner, Traced
 from nodectl.core.ray import owners, roles
@@ -69,6 +69,32 @@ def test_a_new_daemon_finishes_a_sweep_with_sigkill(node):
     assert not is_alive(deaf)
     assert is_alive(leader)
     assert node.events("signal")[-1]["signal"] == "SIGKILL"
+
+
+@pytest.mark.slow
+def test_a_sweep_names_a_survivor_and_ends_although_a_service_leaks_on(node):
+    endless = "for i in $(seq 1500); do (sleep 1 &); sleep 0.02; done; exec sleep 300"
+    node.start(one=shell(LEAK), leaky=shell(endless))
+    stuck = orphan_of(node, "one")
+    with held("exit", stuck):
+        result = node.client.sweep(grace_period=0.1)
+    assert (result["code"], result["message"]) == (4, "1 orphan outlasted SIGKILL")
+    assert [one["pid"] for one in result["orphans"] if one["outcome"] == "survived"] == [stuck]
+    assert "leaky" in {one["service"] for one in result["orphans"]}
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"orphans": "kill"}, "services.one.orphans: "),
+        ({"orphan_grace": "soon"}, "services.one.orphan_grace: "),
+        ({"orphans": "stop", "type": "forking"}, "a forking service has none"),
+    ],
+)
+def test_a_bad_policy_is_named(node, table, message):
+    node.configure(one={"command": SLEEP, **table})
+    [line] = node("check", code=2).stderr.splitlines()
+    assert message in line
 
 
 def test_ps_shows_age_and_logs_takes_a_pid_of_ours_alone(node):
@@ -143,6 +169,23 @@ def test_an_owner_is_remembered_or_taken_from_the_group_and_is_not_a_later_holde
 def test_an_orphan_with_no_owner_is_spared_while_older_work_goes_on():
     found = judged(process(15), process(WORKER, RAYLET), process(30), marks={WORKER: TASK})
     assert (found[15].abandoned, found[30].spared) == (True, True)
+
+
+def test_a_worker_that_shows_nothing_still_keeps_its_orphans():
+    silent = process(WORKER, RAYLET, "ray::IDLE")
+    assert judged(silent, process(30))[30].spared
+    assert judged(silent, process(30), known={30: ACTOR})[30].spared
+    # While the supervisor's title cannot be read, its child is not known to be a driver.
+    job = [process(WORKER, RAYLET, "[ray::JobSuperv]"), process(21, WORKER)]
+    assert judged(*job, process(30), marks={21: COMMAND, 30: COMMAND})[30].spared
+
+
+def test_a_wait_for_a_disk_does_not_save_an_abandoned_process():
+    members = [Member(30, 30, 1, ["[dd]"], 30, False), process(31, 30), process(32)]
+    unsure = dict.fromkeys([30, 31, 32], Lineage("orphan", spared=True))
+    earlier = [Traced((30, 30), since=1.0), Traced((32, 32), since=1.0)]
+    found = orphans.despite_disk_waits(earlier, members, unsure)
+    assert [pid for pid in found if found[pid].abandoned] == [30, 31]
 
 
 def test_rays_own_processes_are_no_orphans():

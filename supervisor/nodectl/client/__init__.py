@@ -102,6 +102,12 @@ class Client:
         """Send a signal, such as "HUP", to each service's leader, or to `all` of its processes."""
         return self._daemon.signal(signal, services, all)
 
+    def sweep(
+        self, *services: str, dry_run: bool = False, grace_period: float | None = None
+    ) -> Result:
+        """Stop the orphans whose owners are gone, and nothing else."""
+        return self._daemon.sweep(services, dry_run, grace_period)
+
     def reload(self, *, dry_run: bool = False, timeout: float = 120, wait: bool = True) -> Result:
         """Read the node's config again, and apply the difference."""
         return self._daemon.reload(dry_run=dry_run, timeout=timeout, wait=wait)

@@ -61,6 +61,23 @@ class Related(Protocol):
     def ppid(self) -> int: ...
     @property
     def identity(self) -> Identity: ...
+    @property
+    def readable(self) -> bool: ...
+
+
+def despite_disk_waits(
+    earlier: Sequence[Traced], members: Sequence[Related], found: Mapping[int, Lineage]
+) -> dict[int, Lineage]:
+    """Return `found`, in which an abandoned process stays so while it cannot be read.
+
+    Or each wait for a disk would begin its grace time anew, and end its sweep as if it had died.
+    """
+    known, held = {record.identity for record in abandoned(earlier)}, dict[int, Lineage]()
+    for process in members:
+        pid = process.identity[0]
+        if process.ppid in held or (process.identity in known and not process.readable):
+            held[pid] = found[pid]._replace(abandoned=True, spared=False)
+    return {**found, **held}
 
 
 def after_look(

@@ -22,6 +22,8 @@ from nodectl.store import history
 
 MOST_NAMED = 20
 _LOOK_WITHIN = 10.0
+_STRAGGLERS_FOR = 1.0
+"""How long after SIGKILL a new orphan joins a sweep. It may be the last fork of one just killed."""
 
 
 async def examine(runner: Runner, members: Sequence[Member]) -> dict[int, Lineage]:
@@ -31,17 +33,22 @@ async def examine(runner: Runner, members: Sequence[Member]) -> dict[int, Lineag
     found = await runner.driver.trace(members, known)
     # Another look may have ended meanwhile, and have seen processes that are newer.
     live = [record for record in context.state.traced if procfs.find(record.identity)]
+    found = orphans.despite_disk_waits(live, members, found)
     store(runner, orphans.after_look(live, members, found, time.monotonic()))
     return found
 
 
 async def look(runner: Runner, children: processes.Children | None = None) -> dict[int, Lineage]:
-    """Examine all that the run has now. Pass `children` to share one scan."""
+    """Examine all that the run has now. Pass `children` to share one scan.
+
+    Raises TimeoutError if that takes too long, as when Ray's disk hangs.
+    """
     keeper = runner.context.keeper
-    members = await asyncio.to_thread(
-        lambda: [*map(processes.member, processes.members(keeper, children))]
-    )
-    return await examine(runner, members)
+    async with asyncio.timeout(_LOOK_WITHIN):
+        members = await asyncio.to_thread(
+            lambda: [*map(processes.member, processes.members(keeper, children))]
+        )
+        return await examine(runner, members)
 
 
 def store(runner: Runner, records: tuple[Traced, ...]) -> None:
@@ -80,23 +87,28 @@ class Sweep:
         """Stop what was abandoned by that time, with SIGKILL after `timeout` at the latest."""
         runner, began = self._runner, time.monotonic()
         kill_at = began + timeout
-        while is_watched(runner):
-            now, records = time.monotonic(), runner.context.state.traced
-            due = {*orphans.abandoned(records, abandoned_by), *(r for r in records if r.kill_at)}
-            if not due:
-                break
+        # A service that goes on leaking must not keep the sweep from ending.
+        abandoned_by = min(abandoned_by, kill_at + _STRAGGLERS_FOR)
+        while self._due(abandoned_by):
+            await look(runner)
+            now, due = time.monotonic(), self._due(abandoned_by)
             if now > kill_at + KILL_WAIT:
-                self._note(list(due), "survived")
+                self._note(due, "survived")
                 break
             fresh = [record for record in due if record.kill_at is None]
-            store(runner, orphans.doomed(records, fresh, kill_at))
+            store(runner, orphans.doomed(runner.context.state.traced, fresh, kill_at))
             late = [record for record in due if now >= min(record.kill_at or kill_at, kill_at)]
             self._send(fresh if now < kill_at else [], runner.context.service.spec.stop.signal)
             self._send(late, signal.SIGKILL)
-            await asyncio.sleep(min(0.02 + (now - began) / 10, max(kill_at - now, 0.05)))
-            async with asyncio.timeout(_LOOK_WITHIN):
-                await look(runner)
+            if due:
+                await asyncio.sleep(min(0.02 + (now - began) / 10, max(kill_at - now, 0.05)))
         return sorted(self._met.values(), key=lambda orphan: orphan.pid)
+
+    def _due(self, abandoned_by: float) -> list[Traced]:
+        """Return what is left to sweep, oldest first, so that no parent replaces its children."""
+        records = self._runner.context.state.traced if is_watched(self._runner) else ()
+        due = {*orphans.abandoned(records, abandoned_by), *(r for r in records if r.kill_at)}
+        return sorted(due, key=lambda record: record.identity[::-1])
 
     def _send(self, records: list[Traced], signum: int) -> None:
         news = self._note(records, "killed" if signum == signal.SIGKILL else "terminated")
@@ -112,7 +124,7 @@ class Sweep:
     def _note(self, records: list[Traced], outcome: str) -> list[Orphan]:
         """Note how far these processes have come, and return those for which that is new."""
         news = []
-        for record in sorted(records, key=lambda record: record.identity):
+        for record in records:
             earlier = self._met.get(record.identity)
             if not earlier or earlier.outcome != outcome:
                 for orphan in describe(self._runner, [record]):
@@ -148,8 +160,7 @@ async def sweep(
 async def _sweep_run(
     runner: Runner, children: processes.Children, request: StopRequest, dry_run: bool
 ) -> list[Orphan]:
-    async with asyncio.timeout(_LOOK_WITHIN):
-        found = await look(runner, children)
+    found = await look(runner, children)
     spared = [
         Traced(procfs.identify(pid), lineage.owner)
         for pid, lineage in found.items()

@@ -6,6 +6,7 @@ spaced by what the last one cost, which bounds the share of a core on a host of 
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import time
@@ -58,23 +59,39 @@ class Orphans(Observer):
     async def run(self) -> None:
         pause = _SHORTEST_PAUSE
         while True:
-            await asyncio.sleep(pause)
-            began = time.thread_time()
-            runners = [
-                runner for runner in self._engine.runners.values() if _can_have_orphans(runner)
-            ]
-            self._watches = {r.run: self._watches.get(r.run) or _Watch() for r in runners}
-            table, cost = None, 0.0
-            if runners and not procfs.LISTS_CHILDREN:
-                table, cost = await asyncio.to_thread(_scan)
-            last_pid = procfs.read_file("/proc/loadavg").rpartition(b" ")[2]
-            due = [runner for runner in runners if self._is_due(runner, table, last_pid)]
-            pause = max(_SHORTEST_PAUSE, (cost + time.thread_time() - began) / _IDLE_SHARE)
-            for runner in due:
-                await self._look(runner, table)
+            await self._act_for(pause)
+            pause = await self._survey()
+
+    async def _act_for(self, seconds: float) -> None:
+        """Keep the deadlines of the known orphans until the next survey, however far off."""
+        until = time.monotonic() + seconds
+        runners = [r for r in self._engine.runners.values() if r.context.state.traced]
+        # The loop's timers may fire a millisecond early.
+        while (left := until - time.monotonic()) > 0.01:
+            runners = [r for r in runners if r.run in self._watches and _abandoned(r)]
             for runner in runners:
-                if runner.context.state.traced and tracing.is_watched(runner):
-                    self._act(runner)
+                self._act(runner)
+            await asyncio.sleep(min(left, _SHORTEST_PAUSE) if runners else left)
+
+    async def _survey(self) -> float:
+        """Look at each run that may have changed, and return the pause that the cost calls for."""
+        began = time.thread_time()
+        runners = [runner for runner in self._engine.runners.values() if _can_have_orphans(runner)]
+        self._watches = {r.run: self._watches.get(r.run) or _Watch() for r in runners}
+        table, cost = None, 0.0
+        if runners and not procfs.LISTS_CHILDREN:
+            cost = time.thread_time() - began
+            table, scanning = await asyncio.to_thread(_scan)
+            began, cost = time.thread_time(), cost + scanning
+        last_pid = procfs.read_file("/proc/loadavg").rpartition(b" ")[2]
+        due = [runner for runner in runners if self._is_due(runner, table, last_pid)]
+        cost += time.thread_time() - began
+        for runner in due:
+            try:
+                await self._look(runner, table)
+            except TimeoutError:  # One run's hung disk must not hide the orphans of the others.
+                self._watches[runner.run].children = None
+        return max(_SHORTEST_PAUSE, cost / _IDLE_SHARE)
 
     def _is_due(self, runner: Runner, table: processes.Children | None, last_pid: bytes) -> bool:
         watch, service = self._watches[runner.run], runner.context.service
@@ -100,10 +117,11 @@ class Orphans(Observer):
         watch, spec, now = self._watches[runner.run], runner.context.service.spec, time.monotonic()
         if watch.sweep and watch.sweep.done():
             ended, watch.sweep = watch.sweep, None
-            ended.result()  # Its failure is this observer's.
+            with contextlib.suppress(TimeoutError):
+                ended.result()  # Its failure is this observer's.
         by = now - spec.orphan_grace if spec.orphans == "stop" else -math.inf
         _tell(runner, max(now - orphans.LINGER, by), watch.may_record)
-        records = orphans.abandoned(runner.context.state.traced)
+        records = _abandoned(runner)
         ripe = any(record.kill_at is None for record in orphans.abandoned(records, by))
         # Those that an earlier daemon began to sweep. One that outlasts SIGKILL is tried once.
         overdue = {r.identity for r in records if r.kill_at and r.kill_at + _SHORTEST_PAUSE < now}
@@ -115,14 +133,17 @@ class Orphans(Observer):
     def metrics(self) -> list[Metric]:
         counts: dict[tuple[str, ...], float] = {(name,): 0 for name in self._engine.node.services}
         for name, runner in self._engine.runners.items():
-            if tracing.is_watched(runner) and runner.context.service.spec.orphans != "keep":
-                counts[name,] = len(orphans.abandoned(runner.context.state.traced))
+            if runner.context.state.traced and runner.context.service.spec.orphans != "keep":
+                counts[name,] = sum(bool(procfs.find(r.identity)) for r in _abandoned(runner))
         meaning = "Processes that have outlived their owners."
         return [Metric("service_orphans", meaning, counts, ["service"])]
 
 
+def _abandoned(runner: Runner) -> list[orphans.Traced]:
+    return orphans.abandoned(runner.context.state.traced) if tracing.is_watched(runner) else []
+
+
 def _can_have_orphans(runner: Runner) -> bool:
-    """Return whether the run can have orphans."""
     spec = runner.context.service.spec
     can_have = spec.ray or spec.type != "forking"
     return bool(can_have and runner.context.state.keeper and tracing.is_watched(runner))

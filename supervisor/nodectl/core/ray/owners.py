@@ -5,6 +5,7 @@ inherited: a parent, a log file as its output, variables, or a process group. It
 actor, if it came from one, and else the job, since what a task starts may serve later tasks.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def orphans(
     raylet_began = components["raylet"].identity[1]
     pids = {process.pid for process in members}
     # A worker in a container is the child of a daemonized monitor.
-    above_workers = set(_workers(members, owned))
+    above_workers = {pid for pid, owner in owned.items() if owner.worker == pid}
     for process in reversed(members):
         if process.pid in above_workers:
             above_workers.add(process.ppid)
@@ -80,10 +81,6 @@ def orphans(
     return found
 
 
-def _workers(members: Sequence[Member], owned: Mapping[int, Owner]) -> dict[int, Member]:
-    return {p.pid: p for p in members if p.pid in owned and owned[p.pid].worker == p.pid}
-
-
 def lineages(
     members: Sequence[Member],
     role: Mapping[int, str],
@@ -92,16 +89,23 @@ def lineages(
     ended_jobs: Collection[str],
 ) -> dict[int, Lineage]:
     """Judge each process. `ended_jobs` has the ids of those that the GCS has said are over."""
-    workers = _workers(members, owned)
-    drivers = [p for p in members if role[p.pid] == "driver" and p.pid not in orphaned]
-    running = {owned[p.pid].job for p in drivers if p.pid in owned} - {None}
-    at_work = [*drivers, *(p for pid, p in workers.items() if owned[pid].job_id)]
+    started = {p.pid: p.started for p in members}
+    parented = [p for p in members if p.pid not in orphaned]
+    running = {owned[p.pid].job for p in parented if p.pid in owned and is_command(owned[p.pid])}
+
+    def is_at_work(process: Member) -> bool:
+        if role[process.pid] != "worker":
+            return role[process.pid] == "driver"
+        # A worker with no log of its own shows nothing, so it may have a job.
+        return process.pid not in owned or owned[process.pid].job_id is not None
+
+    at_work_since = min((p.started for p in parented if is_at_work(p)), default=math.inf)
 
     def may_be_wanted(process: Member) -> bool:
         if not (owner := owned.get(process.pid)):
-            return any(other.started <= process.started for other in at_work)
-        worker = workers.get(owner.worker or 0)
-        if worker and worker.started <= process.started:
+            return at_work_since <= process.started
+        # A younger process with that PID is not the worker.
+        if started.get(owner.worker or 0, math.inf) <= process.started:
             return True
         if owner.actor:
             return False
