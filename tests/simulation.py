@@ -16,8 +16,10 @@ from unittest import mock
 
 import msgspec
 
+from nodectl.core.run import Member
 from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.engine import adoption, keepers
+from nodectl.engine.context import Context
 from nodectl.engine.disk import Disk
 from nodectl.engine.engine import Engine
 from nodectl.engine.operations import Operations
@@ -59,6 +61,7 @@ class Keeper:
         self.grown = None
         self.term_at = self.kill_at = math.inf
         self.terminated = self.detached = self.ended = False
+        self.label = None
         fields = {key: request[key] for key in ("cgroup", "marker", "remains")}
         self.note(
             "began", protocol=2, boot=procfs.boot(), keeper=[self.pid + 1, 1], offset=0, **fields
@@ -99,8 +102,15 @@ class Keeper:
             if code == 0 and "forks" in self.request["argv"]:
                 self.detached = True
                 return
+        elif self.label:
+            self.note("exited", label=self.label, **how)
         self.ended = True
-        self.note("ended", last=how if self.detached else None, dropped=0, output=f"said {code}")
+        self.note(
+            "ended",
+            last=how if self.detached and not self.label else None,
+            dropped=0,
+            output=f"said {code}",
+        )
 
 
 class _Connection:
@@ -119,6 +129,8 @@ class _Connection:
         keeper = self._world.keepers.get(self._run)
         if keeper and message["type"] == "stop" and self._loop is self._world.loop:
             keeper.schedule(message)
+        elif keeper and message["type"] == "watch":
+            [(_, keeper.label)] = message["processes"]
 
     async def messages(self):
         if self._refusal == SILENCE:
@@ -216,6 +228,14 @@ class World:
     def wait(self, seconds):
         self.run(asyncio.sleep(seconds))
 
+    def members(self, run):
+        keeper = self.keepers.get(str(run))
+        return (
+            [Member(keeper.pid, 1, keeper.pid + 1, ["program"])]
+            if keeper and not keeper.ended
+            else []
+        )
+
     def running(self):
         return sorted(run for run, keeper in self.keepers.items() if not keeper.ended)
 
@@ -229,6 +249,7 @@ def simulated(folder, specs):
     with (
         mock.patch("time.monotonic", lambda: world.now),
         mock.patch("os.fdatasync"),
+        mock.patch.object(Context, "members", lambda context: world.members(context.run)),
         mock.patch.object(Disk, "attempt", lambda _, work, *__: work()),
         mock.patch.object(keepers, "KeeperConnection", lambda *given: _Connection(world, given[2])),
     ):

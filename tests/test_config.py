@@ -473,6 +473,8 @@ def test_many_warnings_are_cut_short(config):
         (A + "live.process = 'a|'", "tells no processes apart"),
         (A + f"live.process = '{'(' * 200}'", "is not a regular expression"),
         (A + f"live.process = '{'a' * 201}'", "is longer than 200 characters"),
+        (A + 'pid_file = "a.pid"', 'pid_file: is only for type = "forking"'),
+        (A + 'stop.scope = "leaders"', "is none of leader-first, leader, all"),
         (A + "ready.tcp = 0", "nothing can listen on port 0"),
         (A + 'ready.http = "localhost:80"', "is not a URL"),
         (A + 'ready.http = "http://h:port/"', "is not a URL"),

@@ -16,9 +16,9 @@ from harness import SLEEP, running, wait_for
 from nodectl.core import disks
 from nodectl.core.disks import Space
 from nodectl.core.spec import RaySpec, ServiceSpec
+from nodectl.engine.sideline import Sideline
 from nodectl.host.folder import Folder
 from nodectl.observers.disks import Disks
-from nodectl.observers.sideline import Sideline
 from nodectl.ray import folders, leftovers
 from nodectl.store import space
 from simulation import NO_SUCH_PID, simulated

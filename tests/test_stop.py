@@ -14,6 +14,7 @@ from harness import (
     Workload,
     held,
     is_alive,
+    kill,
     python,
     running,
     shell,
@@ -256,3 +257,30 @@ def test_stop_with_nothing_running_succeeds_and_touches_nothing(node):
     assert not node.state.exists()
     for command in ("status", "ps", "restart", "reload", "nodes", "upgrade", "logs"):
         node(command, code=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["lives", "hangs"])
+def test_the_scope_says_who_gets_the_stop_signal_and_when(node, daemon):
+    script = "trap '' TERM; sleep 300 & wait"
+    scopes = {"default": {}, "leader": {"scope": "leader"}, "all": {"scope": "all"}}
+    drain = {"drain": SLEEP, "drain_timeout": 1} if daemon == "hangs" else {}
+    services = {
+        name: {"command": ["sh", "-c", script], "stop": {"timeout": 1, **drain, **scope}}
+        for name, scope in scopes.items()
+    }
+    node.start(**services)
+    pids, frozen = node.pids(role="leader"), node.status()["pids"]["daemon"]
+    stop = node.spawn("stop")
+    if daemon == "hangs":
+        wait_for(lambda: len(node.pids(role="hook")) == len(scopes))
+        os.kill(frozen, signal.SIGSTOP)
+        wait_for(lambda: not any(map(is_alive, pids)))
+        kill(frozen)
+    assert stop.wait() == 0
+    events = node.events("signal")
+    counts = {
+        name: [e["count"] for e in events if (e["service"], e["signal"]) == (name, "SIGTERM")]
+        for name in scopes
+    }
+    assert counts == {"default": [1, 1], "leader": [1], "all": [2]}

@@ -97,7 +97,7 @@ def test_a_forking_service_lives_while_any_process_does(node):
     first, second = node.pids("one")[1:]
     assert node.service("one")["pid"] == first
     kill(first)
-    assert node.service("one")["state"] == "running"
+    node.wait("one", state="running", pid=second)
     kill(second)
     assert "its last process" in node.wait("one", state="failed")["last_exit"]["cause"]
 

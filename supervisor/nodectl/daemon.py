@@ -43,6 +43,7 @@ from nodectl.observers.mirror import Mirror
 from nodectl.observers.orphans import Orphans
 from nodectl.observers.outlet import Console, Outlet
 from nodectl.observers.public_status import PublicStatus
+from nodectl.observers.shared_memory import SharedMemory
 from nodectl.observers.systemd import SystemdStatus
 from nodectl.ray import folders
 from nodectl.ray.observer import RayObserver
@@ -89,6 +90,7 @@ class Daemon:
         observers.add(Alerts(self._engine))
         observers.add(self._ray.deaths)
         observers.add(Orphans(self._engine))
+        observers.add(SharedMemory(self._engine))
         observers.add(Disks(self._engine, lambda: folders.in_use(self._engine.state)))
         observers.add(Accelerators(self._engine))
         if self._handover["foreground"]:

@@ -221,7 +221,10 @@ def ladder(report: Ending) -> str:
 
 def aftermath(report: Ending) -> list[str]:
     """What went wrong after a run's last process was gone."""
-    return [report["hook_fault"]] if "hook_fault" in report else []
+    words = [report["hook_fault"]] if "hook_fault" in report else []
+    if left := report.get("left_in_shm"):
+        words.append(f"left {text.listing(left)}")
+    return words
 
 
 def stop_report(reports: Sequence[Report]) -> list[str]:

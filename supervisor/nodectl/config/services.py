@@ -22,6 +22,7 @@ from nodectl.core.spec import (
     ServiceSpec,
     ServiceType,
     Stop,
+    StopScope,
 )
 
 
@@ -41,6 +42,7 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
         spec,
         command=source.get("command", command, ()),
         type=source.get("type", scope.expanded(table.choice(get_args(ServiceType))), "simple"),
+        pid_file=source.get("pid_file", scope.path),
         ready=probes.read_probe(source, "ready", scope, hook),
         ready_after=source.table("ready").get("after", scope.expanded(units.duration)),
         live=probes.read_probe(source, "live", scope, hook),
@@ -49,6 +51,8 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
     )
     if spec.type == "forking" and spec.orphans == "stop":
         source.fault("orphans", "a forking service has none: all of its processes are its own")
+    if spec.pid_file and spec.type != "forking":
+        source.fault("pid_file", 'is only for type = "forking"; set that, or leave it out')
     if spec.start_timeout and spec.start_timeout <= (spec.ready_after or 0):
         source.fault("start_timeout", 'must be longer than "ready.after"')
     if spec.type == "oneshot":
@@ -212,6 +216,7 @@ def read_stop_times(source: Table, scope: Scope) -> Stop:
 def _stop(source: Table, scope: Scope, hook: probes.Words) -> Stop:
     return replace(
         read_stop_times(source, scope),
+        scope=source.get("scope", scope.expanded(table.choice(get_args(StopScope))), Stop().scope),
         signal=source.get("signal", scope.expanded(units.signal_number), Stop().signal),
         drain=source.get("drain", hook, ()),
     )

@@ -10,11 +10,13 @@ from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.run import Failures, Run
-from nodectl.core.service import Phase, Service
+from nodectl.core.service import UP, Phase, Service
 from nodectl.core.spec import Timing
 
 READY = "ready"
 LIVE = "live"
+MASTER = "master"
+"""Follows the master of a forking service."""
 
 SETTLE = 0.3
 """A service without `ready` is ready once it has lived this long."""
@@ -25,8 +27,16 @@ _GAP_GROWTH = 1.3
 def due(service: Service, run: Run) -> set[str]:
     """Return the probes that should be running now."""
     spec = service.spec
-    up = run.detached if spec.type == "forking" else run.launched
-    if not (up and service.serving) or spec.type == "oneshot":
+    if spec.type != "forking":
+        return _checks(service) if run.launched and spec.type != "oneshot" else set()
+    if not run.detached or service.phase not in UP | {Phase.DRAINING}:
+        return set()
+    return {MASTER} | (_checks(service) if run.master else set())
+
+
+def _checks(service: Service) -> set[str]:
+    spec = service.spec
+    if not service.serving:
         return set()
     if service.phase is Phase.STARTING:
         return {READY}

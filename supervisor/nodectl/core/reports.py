@@ -76,6 +76,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     never_ready: str | None
     output: list[str]
     hook_fault: str | None = None
+    left_in_shm: list[str] | None = None
     at: float = 0.0
     """When it was made. Of what users see, only the `failures` of a result have it."""
 

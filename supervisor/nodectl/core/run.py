@@ -14,10 +14,12 @@ from msgspec.structs import replace
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
+from nodectl.core.order import StopPlan
 from nodectl.core.orphans import Traced
 from nodectl.core.ray_state import RayState
 from nodectl.core.reports import UNCONFIRMED, ExitReport, NamedProcess, ProcessEvidence, Report
-from nodectl.host.protocol import Entry, Signalled
+from nodectl.core.spec import StopScope
+from nodectl.host.protocol import Entry, Signalled, Wave
 
 DRAIN = "drain"
 """The purpose of the helper that runs a service's drain command."""
@@ -36,6 +38,28 @@ class Failures(Struct, frozen=True):
     """When the last of them ended, so that one which a new daemon finds again counts once."""
 
 
+class Master(Struct, frozen=True):
+    """The process that leads a forking service. `core/masters.py` has the rules."""
+
+    pid: int
+    started: int
+    rival: int | None = None
+    """Another root. While there is one, this process is only shown as the leader."""
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.started
+
+
+class Vacancy(Struct, frozen=True):
+    """An exit after which a forking service's master must be looked for."""
+
+    at: float
+    exit: Exit | None
+    """None for the first process, whose exit is part of the launch."""
+    of_master: bool
+
+
 class Run(Struct, frozen=True, omit_defaults=True):
     keeper: tuple[int, ...] = ()
     """The identity of the keeper whose journal `heard` refers to."""
@@ -43,8 +67,13 @@ class Run(Struct, frozen=True, omit_defaults=True):
     """How many entries of that journal have been acted on."""
 
     launched: bool = False
+    first: tuple[int, ...] = ()
+    """The identity of the first process."""
     detached: bool = False
     """The leader has exited and the run goes on, as that of a forking service does."""
+    master: Master | None = None
+    """The last that was found. It is gone if there is a `vacancy`."""
+    vacancy: Vacancy | None = None
     notified: bool = False
     """The run has sent READY=1."""
     failures: dict[str, Failures] = {}
@@ -71,6 +100,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     quote: tuple[str, ...] = ()
     """Lines that explain the run's end better than the end of its log does."""
 
+    shared: dict[str, int] = {}
+    """The inode of each file of /dev/shm that the run was seen to have open, by its name."""
     traced: tuple[Traced, ...] = ()
     """The processes that have an owner, or have outlived it."""
 
@@ -113,7 +144,7 @@ def after_entry(run: Run, entry: Entry) -> Run:
     run = replace(run, heard=run.heard + 1)
     match entry["type"]:
         case "launched":
-            return replace(run, launched=True)
+            return replace(run, launched=True, first=tuple(entry["leader"]))
         case "notified":
             return replace(run, notified=True)
         case "signalled" if entry["signal"] == signal.SIGKILL:
@@ -124,6 +155,16 @@ def after_entry(run: Run, entry: Entry) -> Run:
         case "ended":
             return replace(run, dropped=entry["dropped"])
     return run
+
+
+def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave] | None:
+    """Return who gets the stop signal first, and for how long. None leaves that to the keeper."""
+    if scope == "all":
+        return [{"members": None, "until": plan.kill_at, "kill": False}]
+    if not (leader := run.master.identity if run.master and not run.master.rival else run.first):
+        return None
+    until = plan.kill_at if scope == "leader" else (plan.term_at + plan.kill_at) / 2
+    return [{"members": [leader], "until": until, "kill": False}]
 
 
 def targets(entry: Signalled) -> list[NamedProcess]:

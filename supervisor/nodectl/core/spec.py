@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 ProbeKind = Literal["http", "tcp", "grpc", "exec", "process", "notify"]
 ServiceType = Literal["simple", "oneshot", "forking"]
 RestartPolicy = Literal["always", "on-failure", "never"]
+StopScope = Literal["leader-first", "leader", "all"]
 Interrupt = Literal["auto", "preempt", "workers-first"]
 Orphans = Literal["warn", "keep", "stop"]
 Containment = Literal["auto", "cgroup", "keeper"]
@@ -31,6 +32,7 @@ class Stop(Struct, frozen=True):
     timeout: float = 10.0
     drain: tuple[str, ...] = ()
     drain_timeout: float = 30.0
+    scope: StopScope = "leader-first"
     # These are Ray's alone.
     interrupt: Interrupt = "auto"
     ignore_actors: tuple[str, ...] = ()
@@ -94,6 +96,7 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     attached: bool = False
     """It is the COMMAND of `run`, and shares the launcher's standard streams."""
     type: ServiceType = "simple"
+    pid_file: str | None = None
     ready: Probe | None = None
     ready_after: float | None = None
     """How long a run must have lived before it can be ready."""

@@ -164,6 +164,9 @@ class Driver(Protocol):
     async def drain(self, plan: StopPlan) -> str | None:
         """Let running work finish. Return why that could not be done, if it could not."""
 
+    def waves(self, plan: StopPlan) -> list[Wave] | None:
+        """Return the order of the stop signal for a keeper that is left alone with the stop."""
+
     def terminate(self, plan: StopPlan) -> None:
         """Send the stop signal. This is called again whenever the plan or the daemon changes."""
 

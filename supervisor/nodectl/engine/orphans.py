@@ -17,7 +17,7 @@ from nodectl.engine import processes
 from nodectl.engine.engine import Engine
 from nodectl.engine.recorder import request_event
 from nodectl.engine.runner import Runner
-from nodectl.host import procfs
+from nodectl.host import procfs, trackers
 from nodectl.store import history
 
 MOST_NAMED = 20
@@ -98,6 +98,8 @@ class Sweep:
             fresh = [record for record in due if record.kill_at is None]
             store(runner, orphans.doomed(runner.context.state.traced, fresh, kill_at))
             late = [record for record in due if now >= min(record.kill_at or kill_at, kill_at)]
+            if now < kill_at + trackers.GRACE:
+                fresh, late = _without_trackers(fresh), _without_trackers(late)
             self._send(fresh if now < kill_at else [], runner.context.service.spec.stop.signal)
             self._send(late, signal.SIGKILL)
             if due:
@@ -131,6 +133,11 @@ class Sweep:
                     news.append(replace(orphan, outcome=outcome))
                     self._met[record.identity] = news[-1]
         return news
+
+
+def _without_trackers(records: list[Traced]) -> list[Traced]:
+    found = ((record, procfs.find(record.identity)) for record in records)
+    return [record for record, p in found if not (p and trackers.is_tracker(procfs.argv(p)))]
 
 
 async def sweep(

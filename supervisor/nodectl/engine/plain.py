@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import exits, probes, text
+from nodectl.core import exits, masters, probes, text
+from nodectl.core import run as runs
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan, StopRequest
 from nodectl.core.orphans import Identity, Lineage, Owner
@@ -16,8 +17,9 @@ from nodectl.core.run import DRAIN, Member
 from nodectl.core.spec import Probe
 from nodectl.engine import shortage
 from nodectl.engine.driver import Command, PartState, RunContext
+from nodectl.engine.masters import Follower
 from nodectl.engine.shortage import HinderedError
-from nodectl.host.protocol import Exited, Reaped, Started
+from nodectl.host.protocol import Exited, Reaped, Started, Wave
 
 _RETRY_DRAIN_AFTER = 0.5
 
@@ -39,6 +41,8 @@ class PlainDriver:
 
     async def probe(self, name: str) -> None:
         context, spec = self._context, self._context.service.spec
+        if name == probes.MASTER:
+            await Follower(context).run()
         probe = spec.live if name == probes.LIVE else spec.ready
         if wait := probes.too_young_for(context.service, time.monotonic()):
             if spec.ready_after:
@@ -116,10 +120,11 @@ class PlainDriver:
 
     async def judge(self, exited: Exited) -> Exit | None:
         context, ended = self._context, exits.of_entry(exited)
-        if context.service.spec.type != "forking" or ended.kind is not Kind.FINISHED:
+        if context.service.spec.type != "forking" or (exited["label"] == "leader" and ended.failed):
             return ended
-        members = context.members()
-        context.post(e.LeaderFound(context.run, members[0].pid if members else None))
+        context.save(masters.after_exit(context.state, exited))
+        if context.service.pid == exited["pid"]:
+            context.post(e.LeaderFound(context.run, None))
         return None
 
     async def drain(self, plan: StopPlan) -> str | None:
@@ -135,17 +140,17 @@ class PlainDriver:
             await asyncio.sleep(_RETRY_DRAIN_AFTER)
             context.save(replace(context.state, holding=text.command_line(argv)))
 
+    def waves(self, plan: StopPlan) -> list[Wave] | None:
+        return runs.waves(self._context.state, self._context.service.spec.stop.scope, plan)
+
     def terminate(self, plan: StopPlan) -> None:
-        self._context.signal(plan)
+        self._context.signal(plan, self.waves(plan))
 
     def before_kill(self) -> None:
         pass
 
     async def finish(self, last: Reaped | None, proved: bool) -> Exit:
-        if last is None:
-            return Exit(Kind.CRASHED, "left no process running")
-        ended = exits.of_entry(last)
-        return replace(ended, cause=f"its last process {ended.cause}")
+        return masters.without_processes(self._context.state.vacancy, last)
 
     def close(self) -> None:
         pass

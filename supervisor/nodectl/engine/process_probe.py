@@ -14,11 +14,10 @@ from nodectl.engine.shortage import HinderedError
 
 async def probe(context: RunContext, name: str, pattern: str, timeout: float) -> str | None:
     """Return why the probe fails, if it does. Raises `HinderedError` if it has no result."""
+    earlier = context.state.matched.get(name)
     try:
         async with asyncio.timeout(timeout):
-            found = await asyncio.to_thread(
-                _find, context, pattern, context.state.matched.get(name)
-            )
+            found = await shortage.in_thread(lambda: _find(context, pattern, earlier))
     except TimeoutError:
         raise HinderedError("the run's command lines could not be read in time") from None
     if found is None:

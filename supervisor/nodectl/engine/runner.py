@@ -14,7 +14,7 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan
 from nodectl.core.run import Tally
 from nodectl.core.service import Phase, Service
-from nodectl.engine import hooks
+from nodectl.engine import hooks, shared_memory
 from nodectl.engine.context import Context, Shared
 from nodectl.engine.driver import Command, Driver, RefusedError, RunContext
 from nodectl.host.protocol import Entry, Signalled
@@ -92,7 +92,8 @@ class Runner:
             case e.ArmDeadlines(plan=plan):
                 term_at = min(plan.term_at + _HEAD_START, plan.kill_at)
                 if not only_hooks:
-                    keeper.stop(context.service.spec.stop.signal, term_at, plan.kill_at)
+                    waves = self.driver.waves(plan)
+                    keeper.stop(context.service.spec.stop.signal, term_at, plan.kill_at, waves)
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop(signal.SIGTERM, term_at, plan.kill_at)
             case e.Drain(plan=plan):
@@ -170,6 +171,8 @@ class Runner:
         survivors = context.evidence_now() if end.survived else []
         output = context.last_lines() if runs.needs_output(context.state, end.exit) else []
         report = runs.report(context.state, end, survivors, context.keeper.proved, output)
+        if left := shared_memory.still_there(context.state.shared):
+            report = replace(report, left_in_shm=left)
         stored.reports[name] = replace(report, at=time.monotonic())
         if end.survived:
             pids = text.listing([str(process.pid) for process in survivors])

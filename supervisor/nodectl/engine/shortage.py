@@ -1,9 +1,14 @@
 """Tells a probe that failed for the daemon's own trouble from one that failed for the service's."""
 
+import asyncio
 import contextlib
 import errno
 import socket
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _SPARE_DESCRIPTORS = 4
@@ -19,6 +24,14 @@ def check_error(error: BaseException) -> None:
     """Raise `HinderedError` if this error of a system call is for want of a resource."""
     if isinstance(error, OSError) and error.errno in _ERRORS:
         raise HinderedError(_explain(error))
+
+
+async def in_thread(read: Callable[[], T]) -> T:
+    """Read from /proc away from the loop. Raises `HinderedError` if that fails."""
+    try:
+        return await asyncio.to_thread(read)
+    except OSError as error:
+        raise HinderedError(f"the daemon cannot read /proc: {error.strerror}") from None
 
 
 def check_failure(deadline: float) -> None:

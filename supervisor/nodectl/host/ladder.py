@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from nodectl.host import cgroups, procfs
+from nodectl.host import cgroups, procfs, trackers
 from nodectl.host.procfs import Process
 from nodectl.host.protocol import Deadlines, Entry, Identity, Wave
 from nodectl.host.trees import Descendants, Remains, Table
@@ -28,6 +28,7 @@ class Ladder:
         self._awaited: list[Process] = []
         self._acted_at = math.inf
         self._named = 0
+        self._trackers: set[tuple[int, int]] = set()
         self.is_killing = False
         self.leader: Identity | None = None
         self.sent: set[tuple[int, int]] = set()
@@ -65,7 +66,7 @@ class Ladder:
         if now < min(self._term_at, self._kill_at):
             return min(self._term_at, self._kill_at)
         if now >= self._kill_at:
-            self._kill(tree, table)
+            self._kill(now, tree, table)
             return now + max(self._pause(now), pause)
         until = self._terminate(now, lambda: tree.members(table))
         # The keeper tells of its own children's exits. For the rest, look often at first.
@@ -86,7 +87,8 @@ class Ladder:
             while self._awaited and not procfs.find(self._awaited[-1].identity):
                 self._awaited.pop()
             if not self._awaited:
-                self._awaited = _members(wave, waves[self._wave + 1 :], everyone)
+                members = _members(wave, waves[self._wave + 1 :], everyone)
+                self._awaited = self._without_trackers(members, look=True)
                 self._send(self._awaited, self._signal)
                 wave["until"] = min(wave["until"], now + wave.get("within", math.inf))
             waits = bool(self._awaited) or wave.get("pause", False)
@@ -100,13 +102,25 @@ class Ladder:
         members: list[Identity] = [self.leader] if self.leader else []
         return {"members": members, "until": (self._term_at + self._kill_at) / 2, "kill": False}
 
-    def _kill(self, tree: Descendants | Remains, table: Table) -> None:
-        if not self.is_killing:
+    def _kill(self, now: float, tree: Descendants | Remains, table: Table) -> None:
+        if is_first := not self.is_killing:
             self._journal({"type": "killing", "at": time.monotonic()}, [])
+        others = members = tree.members(table)
+        if now < self._acted_at + trackers.GRACE:
+            # One look, so as not to slow the chase of what keeps forking.
+            others = self._without_trackers(members, look=is_first)
         # The youngest first: it is the one most likely to fork again.
-        self._send(tree.members(table)[::-1], signal.SIGKILL)
-        if tree.cgroup:
+        self._send(others[::-1], signal.SIGKILL)
+        if tree.cgroup and len(others) == len(members):
             cgroups.kill(tree.cgroup)
+
+    def _without_trackers(self, processes: list[Process], look: bool) -> list[Process]:
+        """Leave out the resource trackers. They are remembered: one that exits has no command."""
+        for process in processes if look else ():
+            if trackers.is_tracker(procfs.argv(process)):
+                self._trackers.add(process.identity)
+                procfs.send_signal(process.identity, signal.SIGCONT)
+        return [process for process in processes if process.identity not in self._trackers]
 
     def _send(self, processes: list[Process], signum: int) -> None:
         if signum != signal.SIGKILL:  # A second SIGTERM means "hurry" to many programs.

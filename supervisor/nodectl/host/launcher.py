@@ -17,7 +17,7 @@ import sys
 import time
 from typing import NoReturn
 
-from nodectl.host import cgroups, linux, notify, parked, procfs, records, signals, warden
+from nodectl.host import cgroups, linux, notify, parked, procfs, records, signals, trackers, warden
 from nodectl.host import handover as handovers
 from nodectl.host.channel import Channel, Loop
 from nodectl.host.complaints import Complaints
@@ -297,7 +297,7 @@ class Launcher:
         """Keep a stop's deadline even if keepers and daemon are stuck, as on a hung disk."""
         if now < self._kill_at + _KILL_AFTER:
             return self._kill_at + _KILL_AFTER
-        self._kill_services()
+        self._kill_services(spare_trackers=now < self._kill_at + _KILL_AFTER + trackers.GRACE)
         if now >= self._kill_at + _GIVE_UP_AFTER and self._phase is not _Phase.BOOTING:
             self._give_up()
         if now >= self._kill_at + _Phase.BOOTING.value or self._failed_boots >= _BOOT_ATTEMPTS:
@@ -310,13 +310,14 @@ class Launcher:
             os.kill(self._daemon, signal.SIGKILL)
         self._exit(4)
 
-    def _kill_services(self) -> None:
+    def _kill_services(self, spare_trackers: bool = False) -> None:
         children = procfs.by_parent(procfs.scan())
         keepers = self._keepers.pids
         ours = {*keepers, self._daemon, self._keepers.warden, *self._complaints.writers}
         for root in [os.getpid()] if self._handover["sole_reaper"] else keepers:
             for process in procfs.below(root, children):
-                if process.pid not in ours:
+                spared = spare_trackers and trackers.is_tracker(procfs.argv(process))
+                if process.pid not in ours and not spared:
                     procfs.send_signal(process.identity, signal.SIGKILL)
 
     def _exit_or_upgrade(self, action: Exit | Upgrade) -> None:

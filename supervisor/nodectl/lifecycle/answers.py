@@ -183,6 +183,7 @@ class Ending(TypedDict):
     never_ready: str | None
     output: list[str]
     hook_fault: NotRequired[str]
+    left_in_shm: NotRequired[list[str]]
 
 
 class Report(Ending):

@@ -18,9 +18,9 @@ from nodectl.engine.engine import Engine
 from nodectl.engine.keepers import KeeperHandle
 from nodectl.engine.observers import Observer
 from nodectl.engine.processes import Row
+from nodectl.engine.sideline import Sideline
 from nodectl.host import procfs
 from nodectl.observers.gpu_memory import GpuMemory
-from nodectl.observers.sideline import Sideline
 from nodectl.store.history import Event
 
 T = TypeVar("T")

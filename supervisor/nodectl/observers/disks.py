@@ -11,7 +11,7 @@ from nodectl.core import disks, text
 from nodectl.core.disks import Space, Survey
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Metric, Observer
-from nodectl.observers.sideline import Sideline
+from nodectl.engine.sideline import Sideline
 from nodectl.store import space as measuring
 from nodectl.store.history import Event
 

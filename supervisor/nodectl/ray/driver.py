@@ -177,6 +177,9 @@ class RayDriver:
         self._send(self._ray.warn_of_workers())
         return await drain.drain(self._ray, self._onlooker, plan)
 
+    def waves(self, plan: StopPlan) -> None:
+        """Ray's waves are not known before its drain, which sends them itself."""
+
     def terminate(self, plan: StopPlan) -> None:
         ray = self._ray
         survey.look(ray, members := self._context.members(), self._folder)

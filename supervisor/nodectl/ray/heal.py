@@ -20,7 +20,7 @@ from nodectl.core.ray_state import Healing, ServeStop
 from nodectl.core.reports import ProcessEvidence
 from nodectl.core.run import Member
 from nodectl.engine.driver import Command
-from nodectl.host import procfs
+from nodectl.host import procfs, trackers
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Started
 from nodectl.ray import components, leftovers, logs, messages, survey
@@ -173,6 +173,8 @@ async def _sweep(ray: RayRun, role: str, sent: Sent) -> None:
             return
         waited, timeout = time.monotonic() - began, _time_to_stop(ray, role, began)
         for process in left:
+            if trackers.is_tracker(process.argv) and waited < max(timeout, 0) + trackers.GRACE:
+                continue
             signum = healing.signal_for(role, roles[process.pid], waited, timeout)
             _signal(ray, [process], signum, sent)
         if left and waited > max(timeout, 0) + KILL_WAIT and not warned:
