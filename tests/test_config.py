@@ -737,6 +737,14 @@ def test_the_reference_has_every_key_and_no_other():
     assert {f"{table}.{key}" for table in tables for key in tables[table]} == leaves
 
 
+def test_the_table_for_systemd_and_supervisord_names_only_real_keys():
+    section = (ROOT / "docs" / "migrating.md").read_text().split("\n## ")[1]
+    ours = " ".join(row.split("|")[3] for row in section.splitlines() if row.startswith("| "))
+    named = {f"services.NAME.{key}" for key in re.findall(r"`([a-z][\w.]*)(?: = .*?)?`", ours)}
+    assert len(named) > 30
+    assert not named - every_key()
+
+
 def test_the_reference_has_the_keys_that_reload_changes_in_place():
     page = (ROOT / "docs" / "configuration.md").read_text()
     (row,) = [line for line in page.splitlines() if line.endswith("| Applied in place |")]

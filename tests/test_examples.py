@@ -1,11 +1,12 @@
 """The files in config/, and the generated diagram."""
 
+import sys
 import urllib.request
 
 import pytest
 
 import diagram
-from harness import ROOT
+from harness import ROOT, TOOLS, kill
 from nodectl.core.service import Phase
 
 EXAMPLES = ROOT / "config"
@@ -13,6 +14,7 @@ SMALL = ("--include-dashboard=false", "--object-store-memory=100000000")
 CHECKED = {
     "head.toml": ([["ray"]], 40, "ray --head --port=6379 --num-cpus=0"),
     "worker.toml": ([["ray"]], 310, """--address=127.0.0.2:6379 '--resources={"fast_disk": 1}'"""),
+    "model-server.toml": ([["llm"]], 75, "m --host 127.0.0.1 --port 8000 --shutdown-timeout 30"),
     "serve.toml": ([["ray"], ["app"]], 81, "serve run hello:app"),
     "ray-with-services.toml": (
         [["ray"], ["warm-up"], ["web"]],
@@ -22,13 +24,33 @@ CHECKED = {
 }
 
 
+@pytest.fixture
+def equipped(node, folder):
+    """A node with the variables and the programs that the examples ask for."""
+    (folder / "vllm").write_text(f'#!/bin/sh\nexec {sys.executable} {TOOLS}/fake_vllm.py "$@"')
+    (folder / "vllm").chmod(0o755)
+    node.env |= {"RAY_HEAD_IP": "127.0.0.2", "MODEL": "m", "PATH": f"{folder}:{node.env['PATH']}"}
+    return node
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.toml")))
-def test_an_example_passes_check(nodes, name):
-    told = nodes(env={"RAY_HEAD_IP": "127.0.0.2"}).json("check", "-c", EXAMPLES / name)
+def test_an_example_passes_check(equipped, name):
+    told = equipped.json("check", "-c", EXAMPLES / name)
     start_order, longest_stop, last_command = CHECKED[name]
     assert (told["start_order"], told["longest_stop"]) == (start_order, longest_stop)
     assert told["services"][-1]["command"].endswith(last_command)
     assert told["warnings"] == []
+
+
+@pytest.mark.slow
+def test_the_model_server_is_replaced_when_its_engine_dies(equipped):
+    node = equipped
+    node.start("-c", EXAMPLES / "model-server.toml")
+    kill(*node.pids("llm", "child"))
+    assert node.wait("llm", restarts=1, ready=True)["last_exit"]["kind"] == "unresponsive"
+    assert node.http("/readyz")[0] == 200
+    [report] = node.client.stop(drain=False)["services"]
+    assert (report["terminated"], report["killed_count"]) == (2, 0)
 
 
 @pytest.mark.ray
