@@ -54,10 +54,11 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     executable = source.get("executable", scope.command) or _find_ray(spec, invocation)
     if not executable and "executable" not in source.data:
         source.fault("", _NOT_INSTALLED)
+    if "directory" not in source.data:
+        spec = replace(spec, directory=_default_directory(spec.directory, invocation))
     return replace(
         spec,
         command=executable,
-        directory=_directory(spec.directory, "directory" in source.data, invocation),
         type="forking",
         ray=ray,
         stop=_stop(source.table("stop"), scope),
@@ -65,13 +66,13 @@ def read_ray(source: Table, scope: Scope, log: LogCap, invocation: Invocation) -
     )
 
 
-def _directory(configured: str, is_set: bool, invocation: Invocation) -> str:
+def _default_directory(folder: str, invocation: Invocation) -> str:
     """Return Ray's folder. A link stays in it, so that moving the link does not restart Ray."""
     link = invocation.link
-    if invocation.ray_words and not is_set:
+    if invocation.ray_words:
         # A relative path in a typed flag counts from where it was typed, as with `ray start`.
         return invocation.env["PWD"] if link else invocation.cwd
-    return find.rebased(configured, os.path.realpath(link), link) if link else configured
+    return find.rebased(folder, os.path.realpath(link), link) if link else folder
 
 
 def _stop(source: Table, scope: Scope) -> Stop:

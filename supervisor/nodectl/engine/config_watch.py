@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from nodectl.engine import shortage
 from nodectl.store.state import State
 
 _PATIENCE = 1.0
@@ -33,4 +34,6 @@ class ConfigWatch:
             self._deadline = time.monotonic() + _PATIENCE
         look = self._look
         await asyncio.wait([look], timeout=max(self._deadline - time.monotonic(), 0))
-        return look.result() if look.done() and self._state.sources is then else []
+        changed = look.result() if look.done() and self._state.sources is then else []
+        # A file that we had no descriptor to open has not changed for that.
+        return [] if changed and shortage.now() else changed
