@@ -283,7 +283,10 @@ class Operations:
 
     async def signal(self, names: list[str], number: int, whole_tree: bool, by: str) -> Result:
         engine, word = self.engine, text.signal_name(number)
-        children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
+        try:
+            children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
+        except OSError as error:
+            return Result(1, f"{word} was not sent: the daemon cannot read /proc: {error.strerror}")
         sent: dict[str, list[int]] = {}
         for name in filter(engine.runners.__contains__, names):
             context = engine.runners[name].context
