@@ -6,14 +6,15 @@ import os
 import subprocess
 import sys
 import urllib.request
-from functools import partial
+from typing import get_args
 
 import pytest
 
 import clouds
 import ray_cases
 import rays
-from harness import BIN, ROOT, TOOLS, kill, running, wait_for
+from harness import BIN, ROOT, TOOLS, is_alive, kill, running, wait_for
+from nodectl.core.spec import Provider
 from sandbox import sandbox
 
 pytestmark = pytest.mark.workloads
@@ -108,29 +109,27 @@ def test_tune_and_train_move_on_without_a_drain(nodes, how):
 
 
 def test_train_saves_and_moves_on_at_the_spot_notice_of_each_cloud(nodes):
-    env = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}
-    head = rays.head(nodes, env=env)
-    workers = [rays.worker(nodes, number, env=env) for number in (1, 2, 3, 4)]
-    notices = {"aws": 17, "gcp": 12, "azure": 12}
+    """Each notice gives 30 s, as GCP's and Azure's do, and Train has its default settings."""
+    head, workers = rays.head(nodes), [rays.worker(nodes, number) for number in (1, 2, 3, 4)]
     with contextlib.ExitStack() as stack:
-        stand_ins = {provider: stack.enter_context(clouds.stand_in()) for provider in notices}
+        stand_ins = {name: stack.enter_context(clouds.stand_in()) for name in get_args(Provider)}
         for worker, (provider, cloud) in zip(workers, stand_ins.items(), strict=False):
-            more = {"notice": notices[provider]} if provider == "gcp" else {}
-            worker.configure(worker.config.read_text(), node=cloud.config(provider, **more))
+            worker.configure(worker.config.read_text(), node=cloud.config(provider))
         rays.start_together(head, workers[0])
         train = stack.enter_context(job(head, "spot"))
-        for index, (provider, cloud) in enumerate(stand_ins.items()):
-            leaver = workers[index]
-            appears(head, f"spot-began-{index + 1}")
-            node_id = leaver.status()["ray"]["node_id"]
-            cloud.give_notice(notices[provider])
-            workers[index + 1]("start")
-            [stopped] = wait_for(partial(leaver.events, "stopped"), 60)
-            [request] = leaver.events("request")
+        for number, (provider, cloud) in enumerate(stand_ins.items(), 1):
+            leaver, successor = workers[number - 1 : number + 1]
+            appears(head, f"spot-began-{number}")
+            before = leaver.status()
+            cloud.give_notice(30)
+            wait_for((head.folder / f"spot-saved-{number}").exists, 30, leaver.events)
+            successor("start")
+            wait_for(lambda pid=before["pids"]["launcher"]: not is_alive(pid), 60)
+            [request], [stopped] = leaver.events("request"), leaver.events("stopped")
             assert request["by"] == provider
             assert request["time"] + request["grace"] < cloud.ends_at
             assert stopped["code"] == 0
-            assert "spot notice" in rays.listed(head, node_id)["cause"]
+            assert "spot notice" in rays.listed(head, before["ray"]["node_id"])["cause"]
         assert outcome(head, "spot", train) == {"moves": [f"127.0.0.{n}" for n in (3, 4, 5, 6)]}
 
 

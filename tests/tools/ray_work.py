@@ -103,6 +103,7 @@ def spot(folder):
         with tempfile.TemporaryDirectory() as saved:
             Path(saved, "moves").write_text(json.dumps(moves))
             train.report({"moves": moves}, checkpoint=train.Checkpoint.from_directory(saved))
+        (folder / f"spot-saved-{len(moves)}").touch()
         time.sleep(0 if is_last else LIFETIME)
 
     config = train.RunConfig(storage_path=str(folder / "spot"))
