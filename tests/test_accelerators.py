@@ -10,7 +10,20 @@ from unittest import mock
 
 import pytest
 
-from harness import NOBODY, SLEEP, TOOLS, is_alive, kill, python, running, shell, taking, wait_for
+from harness import (
+    NOBODY,
+    SLEEP,
+    TOOLS,
+    held,
+    is_alive,
+    kill,
+    python,
+    running,
+    shell,
+    strangers,
+    taking,
+    wait_for,
+)
 from nodectl.cli import top
 from nodectl.core import devices as rules
 from nodectl.core.devices import Held, Holder
@@ -24,6 +37,7 @@ from nodectl.observers.accelerators import RELEASE_WITHIN, Accelerators
 from nodectl.observers.gpu_memory import GpuMemory
 from simulation import NO_SUCH_PID, simulated
 
+NVML = "nodectl.observers.nvml"
 DEVICES = ["nvidia0", "nvidia1", "kfd", "dri/renderD128", "accel0", "vfio/7", "neuron0"]
 OTHERS = ["nvidiactl", "nvidia-uvm", "dri/card0", "vfio/vfio", "dri/renderD129", "vfio/8"]
 VENDORS = {
@@ -142,9 +156,9 @@ def test_in_a_container_one_unknown_pid_discredits_all_figures():
 
 
 def test_a_restart_waits_neither_for_an_old_neighbour_nor_for_another_device():
-    held = Held(1, began=500).plus([Holder(7, 600, ["nvidia0"])])
+    known = Held(1, began=500).plus([Holder(7, 600, ["nvidia0"])])
     others = [Holder(3, 499, ["nvidia0"]), Holder(9, 700, ["nvidia1"])]
-    assert rules.unreleased(held, others, {"nvidia0": {3: 100}, "nvidia1": {7: 1}}) == []
+    assert rules.unreleased(known, others, {"nvidia0": {3: 100}, "nvidia1": {7: 1}}) == []
 
 
 def test_a_restart_waits_only_up_to_the_limit(tmp_path, monkeypatch):
@@ -165,6 +179,7 @@ def test_a_restart_waits_only_up_to_the_limit(tmp_path, monkeypatch):
         assert warning == "starts after 10s although neuron0 is held by pid 9 (squatter)"
 
 
+@pytest.mark.slow
 def test_holders_are_shown_and_waited_for_and_a_hung_driver_blocks_nothing(node):
     node.start(model=shell("exec sleep 300 3</dev/nvidia0 4</dev/nvidia1"), plain=SLEEP)
     pid = node.service("model")["pid"]
@@ -194,3 +209,17 @@ def test_holders_are_shown_and_waited_for_and_a_hung_driver_blocks_nothing(node)
         assert held_by(node, "model") == {"nvidia0": None, "nvidia1": None}
         assert not node.status()["degraded"]
         assert "no process is left" in node("stop").stdout
+
+
+@pytest.mark.slow
+def test_a_call_that_is_stuck_in_the_driver_is_named_by_stop_and_hinders_no_start(node):
+    node.start(model=shell("exec sleep 300 </dev/nvidia0"))
+    driver_says(node, "hang")
+    assert held_by(node, "model") == {"nvidia0": None}
+    [pid] = wait_for(lambda: [p for p, argv in strangers().items() if NVML in argv])
+    with held("exit", pid):
+        said = node("stop", code=4)
+        assert f"every service is gone, but nodectl's own pid {pid} (" in said.stdout + said.stderr
+        assert "sweeping" not in node("start").stderr
+        assert node.status()["ready"]
+    assert "no process is left" in node("stop").stdout

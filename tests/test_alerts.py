@@ -98,3 +98,15 @@ def test_commands_that_outlast_their_time_give_one_warning_and_no_further_alert(
         assert (queue.counts, queue.waiting, world.running()) == ({"failed": 3}, [], [])
         [warning] = [event.message for event in world.events() if event.kind == "warning"]
         assert warning.startswith("on_event: the command did not end in time")
+
+
+def test_a_command_beyond_sigkill_is_told_of_and_no_other_joins_it(tmp_path):
+    with simulated(tmp_path, ()) as world:
+        queue = flooded(world, 2)
+        world.wait(0.25)
+        [run] = world.running()
+        world.keepers[run].exit = lambda **_: None
+        world.wait(100)
+        assert (world.running(), queue.counts) == ([run], {})
+        [warning] = [event.message for event in world.events() if event.kind == "warning"]
+        assert warning == "on_event: the command outlasted SIGKILL, so alerts wait"

@@ -192,11 +192,13 @@ def test_only_the_unused_logs_of_dead_workers_on_this_machine_are_pruned(folder)
     leftovers.record_session(state, str(session), {})
 
     def pruned(**options):
-        return [(p.bytes, p.workers) for p in leftovers.prune(state, **options) if p.workers]
+        return [
+            p.why or (p.bytes, p.workers) for p in leftovers.prune(state, **options) if p.workers
+        ]
 
     with open(kept[-2]) as inherited, running(*SLEEP, stdin=inherited):
         foreign = write(session / "sockets/raylet.1")
-        assert pruned(dry_run=False) == []
+        assert "raylet.1 is another node's" in pruned(dry_run=False)[0]
         foreign.unlink()
         assert pruned(dry_run=False, older_than=3600) == []
         assert pruned(dry_run=True) == [(40, 2)]
@@ -205,6 +207,16 @@ def test_only_the_unused_logs_of_dead_workers_on_this_machine_are_pruned(folder)
         assert pruned(dry_run=False) == [(30, 2)]
     assert not [path for path in gone if path.exists()]
     assert [path.stat().st_size for path in kept] == [10] * 5
+
+
+def test_prune_refuses_where_it_cannot_see_the_nodes_processes(node):
+    node.start(one=SLEEP)
+    log = write(node.folder / f"session_1/logs/worker-ab-{node.service('one')['pid']}.out")
+    leftovers.record_session(Folder(str(node.state)), str(log.parent.parent), {})
+    sidecar = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert "runs in another container" in node("prune", under=sidecar, code=1).stderr
+    assert log.exists()
+    assert "removed" in node("prune").stdout
 
 
 _SPILL = """

@@ -6,6 +6,7 @@ from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
 from nodectl.core import text
 from nodectl.lifecycle import owners
+from nodectl.lifecycle.errors import NodectlError
 
 
 @click.command()
@@ -27,6 +28,11 @@ def prune(dry_run: bool, as_json: bool) -> None:
 
     folder = options.target().folder
     owners.become_owner(folder)
+    if folder.is_locked_elsewhere():  # All of its workers would look dead.
+        raise NodectlError(
+            f"{folder.name} runs in another container or on another machine, so what it uses"
+            " cannot be seen from here (run `nodectl prune` there)"
+        )
     told = leftovers.prune(folder, dry_run=dry_run)
     if as_json:
         render.say_json(msgspec.to_builtins(told))

@@ -138,6 +138,16 @@ def stop_result(found: list[Report], seconds: float) -> Result:
     return Result(code, message, services=found, seconds=round(seconds, 3))
 
 
+def with_stuck_helpers(result: Result, left: Sequence[ProcessEvidence]) -> Result:
+    """Add to the result of a node's stop the processes of its helpers that outlasted SIGKILL."""
+    if not left:
+        return result
+    named = [f"pid {p.pid} ({text.shorten(p.command, 100)}; state {p.state})" for p in left]
+    first = result.message if result.code else "not stopped: every service is gone"
+    message = f"{first}, but nodectl's own {text.listing(named, 3)} outlasted SIGKILL"
+    return replace(result, code=4, message=message)
+
+
 def signal_result(signal: str, names: Sequence[str], sent: dict[str, list[int]]) -> Result:
     """Return the result of sending `signal` to `names`, of which those in `sent` got it."""
     reached = [

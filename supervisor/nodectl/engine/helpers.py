@@ -17,6 +17,8 @@ from nodectl.engine.tasks import Changes, Tasks
 from nodectl.host.protocol import Spawn
 
 _KILL_AFTER = 1.0
+_GONE_AFTER = 3.0
+_NODE = RunId("", 0)
 
 
 class Helper:
@@ -27,6 +29,8 @@ class Helper:
         """Whether all that its journal held when we connected has been read."""
         self.outcome: HelperResult | None = None
         """How its command ended. The output is added when its last process is gone."""
+        self.spared_until = 0.0
+        """Until then it may go on although the node has stopped."""
         self._changes = changes
         self.task = tasks.spawn(self._follow())
 
@@ -126,6 +130,15 @@ class Helpers:
             if not group:
                 del self._by_owner[helper.run.owner]
             self._keepers.forget(helper.run)
+
+    async def stop_unneeded(self) -> list[Helper]:
+        """Stop the node's own helpers that its end does not need. Return those that outlast it."""
+        found = [h for h in self.running(_NODE) if h.spared_until <= time.monotonic()]
+        for helper in found:
+            helper.stop()
+        if found:
+            await asyncio.wait([helper.task for helper in found], timeout=_GONE_AFTER)
+        return [helper for helper in found if not helper.task.done()]
 
     async def stop_all(self, owner: RunId | None = None) -> None:
         """Stop the helpers of one run, or all helpers, and wait until they are gone."""

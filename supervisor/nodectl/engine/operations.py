@@ -158,8 +158,15 @@ class Operations:
         if not wait:
             return Result(0, "asked", services=[])
         await self._until(lambda: engine.node.over)
-        assert engine.node.shutdown
-        return replace(self._stop_result(engine.node.shutdown.began), ended=True)
+        return replace(await self._final_result(), ended=True)
+
+    async def _final_result(self) -> Result:
+        """Return the result of the node's stop, in which its own helpers count too."""
+        shutdown = self.engine.node.shutdown
+        assert shutdown
+        result, stuck = self._stop_result(shutdown.began), await self.engine.helpers.stop_unneeded()
+        left = [process for helper in stuck for process in processes.members(helper.keeper)]
+        return reports.with_stuck_helpers(result, [*map(processes.evidence, left)])
 
     def _stop_result(self, began: float, names: list[str] | None = None) -> Result:
         found = reports.since(self.engine.state.reports, began, names)
@@ -170,11 +177,11 @@ class Operations:
         engine, shutdown = self.engine, self.engine.node.shutdown
         assert shutdown
         await engine.observers.finish()
-        result = self._stop_result(shutdown.began)
+        result = await self._final_result()
         details = history.NodeEnd(result.code, result.seconds or 0.0)
         engine.recorder.add_once(Event("stopped", None, result.message, details=details))
         await engine.observers.see_off()
-        if not engine.runners:
+        if not (engine.runners or result.code):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(engine.helpers.stop_all(), KILL_WAIT)
         return result.code or shutdown.code

@@ -104,6 +104,11 @@ class Folder:
         found = re.findall(r"([0-9]+):([0-9]+)", signed) if procfs.is_this_boot(boot) else []
         return [(int(pid), int(started)) for pid, started in found if self.may_be_ours(int(pid))]
 
+    def is_locked_elsewhere(self) -> bool:
+        """Return whether the node runs in another PID namespace, or on another machine."""
+        boot = procfs.read_file(self.lock).decode(errors="replace").partition(" ")[0]
+        return bool(boot) and not procfs.is_this_boot(boot) and self.is_locked()
+
     def may_be_ours(self, pid: int) -> bool:
         """Return False for a process of anyone but the folder's owner.
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from nodectl.config import containment, limits
 from nodectl.core import order, text, units
+from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.core.spec import Invocation, NodeSpec
 from nodectl.host import folder as sockets
@@ -114,6 +115,17 @@ class LockedNode:
     def can_adopt(self) -> bool:
         """Whether keepers of an earlier launcher live, and their node was not being stopped."""
         return bool(self._live) and not (self._state and self._state.node.shutdown)
+
+    @property
+    def needs_sweep(self) -> bool:
+        """Whether a stop must come before a start.
+
+        A helper of the node itself that is stuck, as in a GPU's driver, is in no service's way.
+        The next daemon keeps track of it.
+        """
+        runs = map(RunId.parse, {*self._folder.known_runs(), *self._live})
+        only_helpers = self._live and not any(run and run.service for run in runs)
+        return self._folder.has_leftovers() and not (self.can_adopt or only_helpers)
 
     def sweep(self, request: StopRequest, daemon: Connection, silence: float) -> Result | None:
         """Start a launcher that only stops what is left, and follow its stop to the end.

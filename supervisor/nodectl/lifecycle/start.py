@@ -159,7 +159,7 @@ class Starter:
         folder = self._folder
         for sweeps in itertools.count():
             with launch.lock(folder, self._notify) as node:
-                if not node or node.can_adopt or not folder.has_leftovers():
+                if not (node and node.needs_sweep):
                     yield node
                     return
                 if sweeps == launch.MOST_SWEEPS:

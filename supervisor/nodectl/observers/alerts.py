@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 
 from nodectl.core.ids import RunId
+from nodectl.core.order import KILL_WAIT
 from nodectl.engine.driver import Command
 from nodectl.engine.engine import Engine
 from nodectl.engine.helpers import Helper
@@ -104,9 +105,13 @@ class Alerts(Observer):
         run = RunId("", 0, f"alert{os.urandom(3).hex()}")
         request = engine.keepers.request(run, argv=argv, env=env)
         request["directory"] = wanted.directory
-        helper = engine.helpers.start(run, request, time.monotonic() + wanted.timeout)
+        helper = engine.helpers.start(run, request, until := time.monotonic() + wanted.timeout)
+        helper.spared_until = until
         self._running.append(helper)
         try:
+            await asyncio.wait([helper.task], timeout=wanted.timeout + KILL_WAIT)
+            if not (helper.task.done() or engine.node.over):
+                engine.recorder.warn("on_event: the command outlasted SIGKILL, so alerts wait")
             fault = (await helper.result()).fault
         finally:
             if helper.task.done():

@@ -166,10 +166,9 @@ def _prune_logs(session: Session, dry_run: bool, older_than: float) -> list[Prun
     # A PID says nothing of a worker on another machine or in another container. Each node of the
     # session has sockets in it, so none is out of sight if all are ours or are bound here.
     bound = sockets_bound_by([process.pid for process in procfs.scan()], session.path)
-    if _foreign_socket(replace(session, sockets=session.sockets | bound)):
-        return []
-    why = None
-    for log in () if dry_run else logs:
+    foreign = _foreign_socket(replace(session, sockets=session.sockets | bound))
+    why = foreign and f"the socket {foreign} is another node's, whose workers may be alive"
+    for log in () if dry_run or foreign else logs:
         try:
             dead_logs.remove(log)
         except OSError as error:
