@@ -15,6 +15,7 @@ import grpc
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from msgspec.structs import replace
 
 from harness import (
     SLEEP,
@@ -28,13 +29,13 @@ from harness import (
     wait_for,
 )
 from nodectl.core import reports
-from nodectl.core.events import Report
+from nodectl.core.events import Reloaded, Report
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.core.run import Run, report
 from nodectl.core.service import Phase
-from nodectl.core.spec import Probe, ServiceSpec, Stop, Timing
+from nodectl.core.spec import Hooks, Probe, ServiceSpec, Stop, Timing
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import CANNOT_START
 from nodectl.store import spare
@@ -111,6 +112,32 @@ def test_a_drain_command_is_launched_as_soon_as_it_can_be(tmp_path):
         assert world.running() == ["api@1", "api@1+drain"]
 
 
+def test_a_hook_is_launched_as_soon_as_it_can_be_and_the_wait_is_no_failure(tmp_path):
+    spec = ServiceSpec("api", "api", ("serve",), restart="never")
+    with simulated(tmp_path, (replace(spec, hooks=Hooks(after_stop=("out",))),)) as world:
+        world.wait(1)
+        world.trouble = NO_PROCESS
+        world.run(world.operations.stop(["api"], StopRequest("test"), wait=False))
+        world.wait(5)
+        world.trouble = None
+        world.wait(1)
+        world.keepers["api@1+after_stop"].exit(0)
+        world.wait(1)
+        assert world.engine.state.reports["api"].hook_fault is None
+
+        changed = replace(spec, hooks=Hooks(before_start=("in",)))
+        world.loop.call_soon(world.engine.post, Reloaded((changed,), "test"))
+        world.trouble = NO_PROCESS
+        world.run(world.operations.start(["api"], "test", None))
+        world.wait(20)
+        assert "before_start" in world.operations.views.health().warnings[0]
+        world.trouble = None
+        world.wait(5)
+        [hook] = world.running()
+        assert hook.endswith("+before_start")
+        assert world.engine.state.tallies["api"].exits == {"stopped": 1}
+
+
 def test_an_end_that_no_keeper_confirms_is_not_blamed_on_0_processes():
     end = Report(RunId("api", 1), Exit(Kind.ASKED, "stopped"), {}, survived=True)
     result = reports.stop_result([report(Run(), end, [], True, [])], 1.0)
@@ -142,7 +169,7 @@ def no_descriptors(pid):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_network_probe_that_gets_no_socket_has_no_result(nodes):
+def test_a_probe_or_a_look_at_a_master_that_gets_no_descriptor_has_no_result(nodes):
     other, node = nodes("other"), nodes()
     other.start(one=SLEEP)
     served = other.status()["endpoints"]
@@ -150,11 +177,14 @@ def test_a_network_probe_that_gets_no_socket_has_no_result(nodes):
         "tcp": served["http"],
         "http": f"http://{served['http']}/livez",
         "grpc": served["grpc"],
+        "process": "sleep",
     }
-    node.start(**{k: {"command": SLEEP, "live": {k: v, **TOUCHY}} for k, v in targets.items()})
+    services = {k: {"command": SLEEP, "live": {k: v, **TOUCHY}} for k, v in targets.items()}
+    services["daemon"] = shell("sleep 300 & echo $! > pid") | {"type": "forking", "pid_file": "pid"}
+    node.start(**services)
     before = node.status()
     with no_descriptors(before["pids"]["daemon"]):
-        wait_for(lambda: {e["service"] for e in node.events("warning")} >= {*targets})
+        wait_for(lambda: {e["service"] for e in node.events("warning")} >= {*services})
     wait_for(lambda: not node.status()["degraded"])
     after = node.status()
     assert after["pids"] == before["pids"]

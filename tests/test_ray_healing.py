@@ -165,12 +165,15 @@ def test_a_head_keeps_its_gcs_through_a_frozen_agent_and_a_drain_from_outside(no
 @pytest.mark.ray
 @pytest.mark.release
 def test_a_heads_raylet_comes_back_on_any_release(node):
-    rays.private(node)("start")
+    hooks = {"before_start": ["touch", "before"], "after_stop": ["mv", "before", "after"]}
+    rays.private(node, hooks=hooks, start_timeout=120)("start")
     [gcs] = node.pids(role="gcs")
     kill(node.service("ray")["pid"])
     node.wait("ray", 60, restarts=1, ready=True)
     assert rays.runs_a_task(node)
     assert is_alive(gcs) == (rays.version() > (2, 9))
+    node("stop")
+    assert (node.folder / "after").exists()
 
 
 @pytest.mark.ray

@@ -329,6 +329,16 @@ def test_an_upgrade_lets_drain_commands_finish_once_with_their_outcomes(release,
     assert_each_run_is_recorded_once(node)
 
 
+def test_the_master_of_a_daemon_that_the_release_started_is_followed(release, node):
+    daemon = shell("(sleep 300 & exec sleep 301) &") | {"type": "forking", "restart": "never"}
+    start_under(release, node, one=daemon)
+    master = node.service("one")["pid"]
+    upgrade(node)
+    wait_for(lambda: '"master"' in (node.state / "node.json").read_text())
+    kill(master)
+    assert "its master killed" in node.wait("one", state="failed")["last_exit"]["cause"]
+
+
 def test_start_adopts_the_services_of_a_dead_launcher(release, node):
     start_with_a_past(release, node)
     before = Snapshot(node)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -229,7 +230,7 @@ class Context:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until + _HELPER_OVERDUE - time.monotonic()):
                 await helper.result()
-        return _result_of(helper, halfway)
+        return result_of(helper, halfway)
 
     def start_helper(
         self, purpose: str, command: Command, until: float, discard_stdout: bool = False
@@ -248,7 +249,7 @@ class Context:
             self._shared.helpers.dismiss(helper)
 
 
-def _result_of(helper: Helper, launch_by: float) -> HelperResult:
+def result_of(helper: Helper, launch_by: float = math.inf) -> HelperResult:
     """Return how a helper has ended or why it has not, and whether nodectl is to blame."""
     began, result = helper.keeper.began, helper.outcome
     if result is None:

@@ -25,8 +25,8 @@ PartState = Literal["up", "restarting", "down"]
 class RefusedError(Exception):
     """The run cannot be launched."""
 
-    def __init__(self, cause: str, kind: Kind = Kind.NOT_LAUNCHED) -> None:
-        self.exit = Exit(kind, cause)
+    def __init__(self, cause: str, kind: Kind = Kind.NOT_LAUNCHED, hindered: bool = False) -> None:
+        self.exit = Exit(kind, cause, hindered=hindered)
 
 
 class Command(NamedTuple):

@@ -4,6 +4,7 @@ A hook starts only once the state that calls for it is stored, and its journal s
 is over. So it runs once, however often the daemon is replaced.
 """
 
+import asyncio
 import signal
 import time
 
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from nodectl.core import events as e
 from nodectl.core import text
-from nodectl.core.exits import Exit
-from nodectl.engine.context import Context
+from nodectl.core.exits import Exit, Kind
+from nodectl.engine.context import Context, result_of
 from nodectl.engine.driver import Command, RefusedError
 
 BEFORE_START = "before_start"
 AFTER_STOP = "after_stop"
+_RETRY_AFTER = 0.5
 
 
 async def before_start(context: Context) -> None:
@@ -27,7 +29,9 @@ async def before_start(context: Context) -> None:
     await context.stored()
     command = Command(hooks.before_start, {})
     helper = context.start_helper(BEFORE_START, command, time.monotonic() + hooks.timeout)
-    result = await helper.result()
+    await helper.result()
+    if (result := result_of(helper)).exit.hindered:
+        raise RefusedError(f"cannot run its before_start hook: {result.exit.cause}", hindered=True)
     if result.fault:
         context.save(replace(context.state, quote=tuple(text.last_lines(result.output))))
         raise RefusedError(f"its before_start hook {text.printable(result.exit.cause)}")
@@ -39,11 +43,15 @@ async def after_stop(context: Context, ended: Exit) -> None:
     if _time_left(context):
         await context.stored()
     fault: str | None = "was skipped, since the stop left no time"
-    if _time_left(context) or context.has_helper(AFTER_STOP):
+    while _time_left(context) or context.has_helper(AFTER_STOP):
         command = Command(hooks.after_stop, _variables(ended))
         helper = context.start_helper(AFTER_STOP, command, time.monotonic() + hooks.timeout)
         arm_after_stop(context)
-        fault = (await helper.result()).fault
+        fault, tried = (await helper.result()).fault, result_of(helper).exit
+        if not (tried.hindered and tried.kind is Kind.NOT_LAUNCHED):
+            break
+        await context.dismiss_helper(AFTER_STOP)
+        await asyncio.sleep(_RETRY_AFTER)
     _conclude(context, fault)
 
 
