@@ -94,6 +94,7 @@ class WardenConnection:
         self._door = door and Post(socket.socket(fileno=door))
         self._runs: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._writer: asyncio.StreamWriter | None = None
+        self._unsent: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
         self._attached: dict[str, KeeperConnection] = {}
         self._forgetting: set[str] = set()
@@ -116,6 +117,7 @@ class WardenConnection:
             sock=await self._knock(), limit=_LONGEST_LINE
         )
         self._writer = writer
+        self._unsent.clear()
         with contextlib.closing(writer):
             for run in self._forgetting:
                 self.send({"type": "forget", "run": run})
@@ -150,8 +152,15 @@ class WardenConnection:
                 self._runs.set_result(message["runs"])
 
     def send(self, message: ToWarden) -> None:
+        """Send at the end of this turn of the loop, so that many launches arrive as one batch."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(protocol.encode(message))
+
+    def _flush(self) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(protocol.encode(message))
+            self._writer.write(b"".join(self._unsent))
+        self._unsent.clear()
 
     def attach(self, connection: "KeeperConnection") -> None:
         self._attached[connection.run] = connection

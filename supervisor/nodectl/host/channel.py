@@ -16,7 +16,8 @@ Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing", bound=Mapping[str, object])
 
 _EVENTS_AT_ONCE = 128
-_MOST_FDS = 8
+_MOST_FDS = 253
+"""The kernel's limit for one message."""
 
 
 class Channel(Generic[Incoming, Outgoing]):
@@ -103,7 +104,7 @@ class Post:
         """Return the next message and its descriptors, if one is waiting."""
         flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
         try:
-            data, extras, _, _ = self.connection.recvmsg(4096, _FDS_SPACE, flags)
+            data, extras, _, _ = self.connection.recvmsg(1 << 14, _FDS_SPACE, flags)
         except BlockingIOError:
             return None
         except OSError:

@@ -3,20 +3,23 @@
 import contextlib
 import errno
 import fcntl
+import functools
+import itertools
 import os
 import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from nodectl.host import keeper, ledger, linux, procfs, signals, warden
 from nodectl.host.channel import Loop, Post
 from nodectl.host.complaints import Complaints
 from nodectl.host.folder import Folder
-from nodectl.host.protocol import Fork, Handover, WardenRequest
+from nodectl.host.protocol import Handover, NewKeeper, WardenRequest
 
+_JOB_CONTROL = linux.signal_set(signals.JOB_CONTROL)
 _PATIENCE = 2.5
 """How long the warden may be silent while it sleeps or is stopped."""
 _PATIENCE_IF_RUNNABLE = 20.0
@@ -36,6 +39,7 @@ class Keepers:
         self.door, self._wardens_door = Post.pair()
         self._handover = handover
         self._pipes = handover["fifos"]
+        self._null = os.open(os.devnull, os.O_RDWR)
         self._loop = loop
         self._complaints = complaints
         self._on_new_warden = on_new_warden
@@ -112,20 +116,26 @@ class Keepers:
             ours, theirs = Post.pair()
             with theirs.connection, contextlib.ExitStack() as on_error:
                 on_error.enter_context(ours.connection)
-                self.warden = self._fork("the warden", self._become_warden, theirs)
+                with _job_control_blocked():
+                    self.warden = os.fork() or self._become_warden(theirs)
                 on_error.pop_all()
             self._post = ours
             self._loop.add(ours.fileno(), self._serve)
             self._on_new_warden(self._replaced)
 
-    def _become_warden(self, post: Post) -> None:
+    def _become_warden(self, post: Post) -> NoReturn:
         handover, door, log = self._handover, self._wardens_door, self._complaints.fds
-        os.setpgid(0, 0)
-        _close_streams()
-        linux.close_all_but(post.fileno(), door.fileno(), *self._pipes.values(), *log)
-        keepers = [*self.pids, *(pid for pid, _ in handover["adopted"])]
-        new = warden.Warden(Folder(handover["folder"]), post, door, self._pipes)
-        new.run(keepers, handover["wardens"])
+        try:
+            os.setpgid(0, 0)
+            os.dup2(self._null, 0)
+            os.dup2(self._null, 1)
+            linux.close_all_but(post.fileno(), door.fileno(), *self._pipes.values(), *log)
+            keepers = [*self.pids, *(pid for pid, _ in handover["adopted"])]
+            new = warden.Warden(Folder(handover["folder"]), post, door, self._pipes)
+            new.run(keepers, handover["wardens"])
+            os._exit(0)
+        finally:
+            self._fail("the warden")
 
     def _serve(self) -> None:
         if not (post := self._post):
@@ -140,71 +150,79 @@ class Keepers:
         if request["type"] == "forget":
             with contextlib.suppress(KeyError):
                 os.close(self._pipes.pop(request["run"]))
-        elif request["type"] != "alive" and fds:
-            pipe = fds.pop(0)
-            if self._pipes.setdefault(request["run"], pipe) != pipe:
+        elif request["type"] == "hold":
+            self._hold(request["run"], fds)
+        elif request["type"] == "fork":
+            self._fork_keepers(request["keepers"], fds)
+
+    def _hold(self, run: str, pipes: list[int]) -> None:
+        for pipe in pipes:
+            if self._pipes.setdefault(run, pipe) != pipe:
                 os.close(pipe)
-            if request["type"] == "fork":
-                self._fork_keeper(request, fds)
-        for fd in fds:
-            os.close(fd)
 
     # Keepers
 
-    def _fork_keeper(self, request: Fork, fds: list[int]) -> None:
-        try:
-            if len(fds) < request["count"]:
-                raise OSError(errno.EMFILE, "no descriptor was free to receive the others")
-            pid = self._fork("a keeper", self._become_keeper, request, fds)
-        except OSError as error:
-            fact = ledger.FACT.pack(ledger.UNFORKED, 0, error.errno or 0, time.monotonic())
-            for facts in fds[1:2]:
-                os.write(facts, fact)
-            return
-        self.pids.add(pid)
-        if request["in_job"]:
-            self._handover["job_keeper"] = pid
+    def _fork_keepers(self, requests: list[NewKeeper], fds: list[int]) -> None:
+        """Fork them, or say in their ledgers why not. With no ledger, a closed bell says so."""
+        received, planned = iter(fds), []
+        with contextlib.ExitStack() as opened:
+            for request in requests:
+                self._hold(request["run"], list(itertools.islice(received, 1)))
+                files = list(itertools.islice(received, request["count"] - 1))
+                for fd in files:
+                    opened.callback(os.close, fd)
+                try:
+                    planned.append((request, files, self._plan(request, files, opened)))
+                except OSError as error:
+                    _tell_unforked(files, error)
+            with _job_control_blocked():
+                fail = functools.partial(self._fail, "a keeper")
+                results = keeper.fork_all([plan for _, _, plan in planned], fail)
+            for (request, files, _), result in zip(planned, results, strict=True):
+                if isinstance(result, OSError):
+                    _tell_unforked(files, result)
+                    continue
+                self.pids.add(result)
+                if request["in_job"]:
+                    self._handover["job_keeper"] = result
 
-    def _become_keeper(self, request: Fork, fds: list[int]) -> None:
+    def _plan(
+        self, request: NewKeeper, files: list[int], opened: contextlib.ExitStack
+    ) -> keeper.Plan:
+        if len(files) < request["count"] - 1:
+            raise OSError(errno.EMFILE, "no descriptor was free to receive them all")
+        # No reader of our output is to wait for a keeper, unless its run writes there.
+        moves = [] if request["attached"] else [(self._null, 0), (self._null, 1)]
+        for number, fd in enumerate(files, ledger.NOTES):
+            source = fd
+            if fd < ledger.FIRST_FREE:  # An earlier move could replace it.
+                source = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, ledger.FIRST_FREE)
+                opened.callback(os.close, source)
+            moves.append((source, number))
+        gaps = linux.gaps_between([*(number for _, number in moves), *self._complaints.fds])
         # A parent outside the group would make the kernel think that a shell tends the job.
         # Where none does, as in `docker run -it`, Ctrl-Z would then suspend it for good.
-        if not request["in_job"]:
-            os.setpgid(0, 0)
-        if not request["attached"]:
-            _close_streams()
-        copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, ledger.FIRST_FREE) for fd in fds]
-        for number, fd in enumerate(copies, ledger.NOTES):
-            os.dup2(fd, number)
-        linux.close_all_but(*range(ledger.NOTES, ledger.NOTES + len(fds)), *self._complaints.fds)
-        keeper.keep(has_notices=ledger.NOTES + len(fds) > ledger.NOTICES)
+        own_group = not request["in_job"]
+        has_notices = ledger.NOTES + len(files) > ledger.NOTICES
+        return keeper.Plan(moves, gaps, own_group, has_notices, request["order_end"])
 
-    def _fork(self, who: str, work: Callable[..., None], *arguments: object) -> int:
-        linux.mask_signals(signal.SIG_BLOCK, _JOB_CONTROL)  # It goes on while its job is suspended.
+    def _fail(self, who: str) -> NoReturn:
         try:
-            if (pid := os.fork()) == 0:
-                self._live_as(who, work, arguments)
-        finally:
-            linux.mask_signals(signal.SIG_UNBLOCK, _JOB_CONTROL)
-        return pid
-
-    def _live_as(
-        self, who: str, work: Callable[..., None], arguments: tuple[object, ...]
-    ) -> NoReturn:
-        code = 1
-        try:
-            work(*arguments)
-            code = 0
-        except BaseException:
             self._complaints.say(f"{who} failed:\n{traceback.format_exc()}")
         finally:
-            os._exit(code)
+            os._exit(1)
 
 
-_JOB_CONTROL = linux.signal_set(signals.JOB_CONTROL)
+def _tell_unforked(files: list[int], error: OSError) -> None:
+    for facts in files[1:2]:
+        os.write(facts, ledger.FACT.pack(ledger.UNFORKED, 0, error.errno or 0, time.monotonic()))
 
 
-def _close_streams() -> None:
-    """Give up standard input and output, so that no reader of ours waits for this process."""
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, 0)
-    os.dup2(null, 1)
+@contextlib.contextmanager
+def _job_control_blocked() -> Iterator[None]:
+    """Let what is forked in this block go on while its job is suspended."""
+    linux.mask_signals(signal.SIG_BLOCK, _JOB_CONTROL)
+    try:
+        yield
+    finally:
+        linux.mask_signals(signal.SIG_UNBLOCK, _JOB_CONTROL)

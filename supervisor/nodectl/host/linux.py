@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import os
 import resource
 import select
@@ -12,11 +13,11 @@ from collections.abc import Collection
 
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE = 3  # With FALLOC_FL_KEEP_SIZE.
-_PR_SET_NAME = 15
-_PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NAME = 15
+PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
-_SYS_CLOSE_RANGE = 436
+SYS_CLOSE_RANGE = 436
 _SI_KERNEL = 0x80
 _SIGSET_SIZE = 128
 _SIGNALFD_INFO = struct.Struct("=I4xi116x")
@@ -24,7 +25,7 @@ _ALL_DESCRIPTORS = (1 << 31) - 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 # Looked up once, here, and not in every keeper.
-_prctl, _syscall, _signal = _libc.prctl, _libc.syscall, _libc.signal
+prctl, syscall, _signal = _libc.prctl, _libc.syscall, _libc.signal
 _sigprocmask = _libc.sigprocmask
 
 
@@ -37,19 +38,19 @@ def _checked(result: int) -> int:
 
 def become_subreaper() -> None:
     """Make every orphan below this process its child."""
-    _checked(_prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0))
+    _checked(prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0))
 
 
 def set_name(name: str) -> None:
-    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    prctl(PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def pidfd_open(pid: int) -> int:
-    return _checked(_syscall(_SYS_PIDFD_OPEN, pid, 0))
+    return _checked(syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
 def pidfd_send_signal(pidfd: int, signum: int) -> None:
-    _checked(_syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
+    _checked(syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, int(signum), None, 0))
 
 
 def nameless_file(name: str, folder: str) -> int:
@@ -70,16 +71,18 @@ def punch_hole(fd: int, length: int) -> None:
 
 def close_all_but(*keep: int) -> None:
     """Close every descriptor above standard error, except those in `keep`."""
-    low = 3
-    for fd in sorted(keep):
-        if low < fd:
-            _close_from(low, fd - 1)
-        low = max(low, fd + 1)
-    _close_from(low)
+    for low, high in gaps_between(keep):
+        close_range(low, high)
 
 
-def _close_from(low: int, high: int = _ALL_DESCRIPTORS) -> None:
-    if _syscall(_SYS_CLOSE_RANGE, low, high, 0) == 0:
+def gaps_between(keep: Collection[int]) -> list[tuple[int, int]]:
+    """Return the first and last of each range of the other descriptors above standard error."""
+    bounds = sorted({2, *keep, _ALL_DESCRIPTORS})
+    return [(a + 1, b - 1) for a, b in itertools.pairwise(bounds) if 2 <= a < b - 1]
+
+
+def close_range(low: int, high: int) -> None:
+    if syscall(SYS_CLOSE_RANGE, low, high, 0) == 0:
         return
     # Before Linux 5.9. Of a long range, close only the open ones: Docker's limit is a billion.
     few = high - low < 256

@@ -260,16 +260,24 @@ class Hold(TypedDict):
     run: str
 
 
-class Fork(TypedDict):
-    """`Hold` the first descriptor, and fork a keeper with the others as its ledger."""
-
-    type: Literal["fork"]
+class NewKeeper(TypedDict):
     run: str
     attached: bool
     in_job: bool
+    order_end: int
+    """Where the leader's order ends in the ledger, or 0 if there is to be no leader."""
     count: int
-    """How many others were sent."""
+    """How many of the descriptors are its own: one to `Hold`, and then its ledger."""
 
+
+class Fork(TypedDict):
+    """Fork up to `MOST_FORKS` keepers. Those of one message share the most memory."""
+
+    type: Literal["fork"]
+    keepers: list[NewKeeper]
+
+
+MOST_FORKS = 32
 
 WardenRequest = Alive | Hold | Fork | Forget
 

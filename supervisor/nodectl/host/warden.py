@@ -8,6 +8,7 @@ reads the ledgers. It outlives the launcher for as long as a run does.
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import resource
@@ -25,12 +26,13 @@ from nodectl.host.kept import Host, KeptRun
 from nodectl.host.ledger import Ledger
 from nodectl.host.protocol import (
     CANNOT_START,
+    MOST_FORKS,
     Attach,
-    Fork,
     FromKeeper,
     FromWarden,
     Identity,
     Lost,
+    NewKeeper,
     Order,
     Spawn,
     ToWarden,
@@ -42,8 +44,8 @@ NAME = "nodectl-warden"
 LAUNCHER = "nodectl-launch"
 """The launcher's name, which a keeper has too until its ledger is in place."""
 HEARTBEAT = 0.5
-_MOST_FORKS = 16
-"""How many keepers the launcher may owe us. Descriptors that are on their way have a limit."""
+_MOST_OWED = 2
+"""While the launcher owes us more keepers than this, further launches gather."""
 _LONGEST_BACKLOG = 1 << 20
 """A daemon that is further behind gets only what is in the journals."""
 _SPARE_DESCRIPTORS = 8
@@ -129,7 +131,7 @@ class Warden:
 
     def _ask_launcher(self, request: WardenRequest, *fds: int) -> None:
         if self._launcher:
-            with contextlib.suppress(ConnectionError):
+            with contextlib.suppress(OSError):  # Each keeper's bell then ends unrung.
                 self._launcher.send(request, fds)
 
     def _beat(self) -> None:
@@ -234,20 +236,36 @@ class Warden:
 
     def _launch_waiting(self) -> None:
         self._pass_on_forgotten()
-        while self._waiting and len(self._forking) < _MOST_FORKS and not self._forgotten:
-            name = next(iter(self._waiting))
-            request, said = self._waiting.pop(name)
-            try:
-                with self._low_ones_spared():
-                    self._launch(cast(Order, request))
-            except OSError as error:
-                why = f"{CANNOT_START}: {error.strerror or error}"
-                self._answer(name, {"type": "refused", "at": time.monotonic(), "error": why})
-                self._answer(name, {"type": "lost"})
-            for message in said:
-                self._obey(message)
+        while self._waiting and len(self._forking) <= _MOST_OWED and not self._forgotten:
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            names = list(itertools.islice(self._waiting, min(limit // 64 + 1, MOST_FORKS)))
+            batch = [self._waiting.pop(name) for name in names]
+            self._launch_together([cast(Order, request) for request, _ in batch])
+            for _, said in batch:
+                for message in said:
+                    self._obey(message)
 
-    def _launch(self, order: Order) -> None:
+    def _launch_together(self, orders: list[Order]) -> None:
+        keepers, fds = [], []
+        with contextlib.ExitStack() as until_sent:
+            for order in orders:
+                try:
+                    with self._low_ones_spared():
+                        keeper, own = self._prepare(order, until_sent)
+                except OSError as error:
+                    why, now = f"{CANNOT_START}: {error.strerror or error}", time.monotonic()
+                    self._answer(order["run"], {"type": "refused", "at": now, "error": why})
+                    self._answer(order["run"], {"type": "lost"})
+                else:
+                    keepers.append(keeper)
+                    fds += own
+                self._beat()
+            self._ask_launcher({"type": "fork", "keepers": keepers}, *fds)
+
+    def _prepare(
+        self, order: Order, until_sent: contextlib.ExitStack
+    ) -> tuple[NewKeeper, list[int]]:
+        """Make a run's pipe and ledger. Return what the launcher needs to fork its keeper."""
         name, user, starts = order["run"], order["user"], not order["remains"]
         order["in_job"] = order["attached"] and signals.has_terminal()
         order["env"][MARKER] = order["marker"]
@@ -271,25 +289,26 @@ class Warden:
             linux.shrink_pipe(bell)
             files = Ledger.create(self._disk.folder.runs)
             on_error.callback(files.close)
-            fds = [files.fd(ledger.NOTES), files.fd(ledger.FACTS), ringer, output]
+            fds = [pipe, files.fd(ledger.NOTES), files.fd(ledger.FACTS), ringer, output]
             if order["notify"] and starts:
                 notices, address = notify.listen(user["uid"] if user else os.geteuid())
                 order["env"]["NOTIFY_SOCKET"] = address
                 fds.append(for_keeper.enter_context(notices).fileno())
-            files.append(ledger.ORDER if starts else ledger.NOTE, order)
-            fork: Fork = {
-                "type": "fork",
-                "run": name,
-                "attached": order["attached"],
-                "in_job": order["in_job"],
-                "count": len(fds),
-            }
-            self._ask_launcher(fork, pipe, *fds)
+            end = files.append(ledger.ORDER if starts else ledger.NOTE, order)
+            until_sent.push(for_keeper.pop_all())
             on_error.pop_all()
         self._pipes[name] = pipe
         run = self._runs[name] = KeptRun(self._host, order, files, pipe)
         self._forking.add(run)
         run.listen(bell)
+        keeper: NewKeeper = {
+            "run": name,
+            "attached": order["attached"],
+            "in_job": order["in_job"],
+            "order_end": end if starts else 0,
+            "count": len(fds),
+        }
+        return keeper, fds
 
     @contextlib.contextmanager
     def _low_ones_spared(self) -> Iterator[None]:
