@@ -21,6 +21,7 @@ import uvloop
 
 from nodectl import __version__
 from nodectl.api.grpc_health import GrpcHealth
+from nodectl.core import text
 from nodectl.core.service import Phase, Service
 from nodectl.engine import adoption
 from nodectl.engine.connections import LauncherConnection
@@ -169,6 +170,7 @@ class Daemon:
             from nodectl.observers.preemption import PreemptionWatch
 
             engine.observers.add(PreemptionWatch(self._operations))
+            text.command_line(["a", "b"])  # Compiles its patterns, which a stop would wait for.
 
     async def _beat(self) -> None:
         while True:

@@ -7,9 +7,12 @@ import re
 import signal
 import socket
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from nodectl.host import procfs, records, signals
-from nodectl.host.protocol import Identity
+
+if TYPE_CHECKING:  # `status` starts sooner without it.
+    from nodectl.host.protocol import Identity
 
 
 class UnfitError(OSError):
@@ -98,7 +101,7 @@ class Folder:
         finally:
             records.remove(path)
 
-    def holders(self) -> list[Identity]:
+    def holders(self) -> "list[Identity]":
         """Return the launcher and then its daemon, to signal them when they do not answer."""
         boot, _, signed = procfs.read_file(self.lock).decode(errors="replace").partition(" ")
         found = re.findall(r"([0-9]+):([0-9]+)", signed) if procfs.is_this_boot(boot) else []

@@ -26,7 +26,7 @@ _NAME = NAME.encode()
 _NEW_ORDER, _NEW_NOTICE = int(ledger.NEW_ORDER), int(signal.SIGIO)
 _WAKES = (int(signal.SIGCHLD), _NEW_ORDER, _NEW_NOTICE)
 _RING_EVERY = 256
-_pack = ledger.FACT.pack
+_pack, _parse = ledger.FACT.pack, json.JSONDecoder().raw_decode
 
 
 class Plan(NamedTuple):
@@ -134,7 +134,8 @@ def _ring() -> None:
 def _become(start: int, end: int, failures: int | None) -> NoReturn:
     try:
         # Parsed here, so that the pages which that takes go with the exec.
-        spawn.become(json.loads(os.pread(NOTES, end - start, start)), failures)
+        order, _ = _parse(os.pread(NOTES, end - start, start).decode())
+        spawn.become(order, failures)
     finally:
         os._exit(127)
 

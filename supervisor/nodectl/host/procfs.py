@@ -7,10 +7,12 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from nodectl.host import linux
-from nodectl.host.protocol import Identity
+
+if TYPE_CHECKING:  # `status` starts sooner without it.
+    from nodectl.host.protocol import Identity
 
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _MOST_RELISTINGS = 20
@@ -118,7 +120,7 @@ def identify(pid: int) -> tuple[int, int]:
     return process.identity if process else (pid, 0)
 
 
-def find(identity: Identity) -> Process | None:
+def find(identity: "Identity") -> Process | None:
     """Return the process with this identity, if it is alive."""
     process = read(identity[0])
     return process if process and process.started == identity[1] and process.alive else None
@@ -200,7 +202,7 @@ def _children(parent: int) -> list[Process]:
     return [child for pid in pids if (child := read(int(pid))) and child.ppid == parent]
 
 
-def send_signal(identity: Identity, signum: int) -> bool:
+def send_signal(identity: "Identity", signum: int) -> bool:
     """Signal the process with this identity, and no other. Return whether it was sent."""
     try:
         pidfd = linux.pidfd_open(identity[0])
