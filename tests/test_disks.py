@@ -140,6 +140,7 @@ def test_a_call_that_hangs_takes_one_thread_and_delays_no_other():
     asyncio.run(scenario())
 
 
+@pytest.mark.slow
 def test_a_full_state_disk_degrades_the_node_and_is_alerted(tmpfs, nodes):
     disk = tmpfs("size=1m")
     node = nodes(env={"NODECTL_STATE_DIR": str(disk)})

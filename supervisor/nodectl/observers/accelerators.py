@@ -30,6 +30,7 @@ _ASK_AGAIN_AFTER = 0.25
 _SCAN_WITHIN = 2.0
 _FRESH_FOR = 2.0
 _SHORTEST_PAUSE = 5.0
+_PAUSE_WITH_NONE = 60.0
 _IDLE_SHARE = 0.0003
 _BUSY_SHARE = 0.02
 """Of a core: for the looks of an idle node, and for those that events call for."""
@@ -66,8 +67,9 @@ class Accelerators(Observer):
                 for run, holders in found.items():
                     self._note(run, keepers[run], holders)
             await asyncio.sleep(cost / _BUSY_SHARE)
+            pause = max(_SHORTEST_PAUSE, cost / _IDLE_SHARE) if present else _PAUSE_WITH_NONE
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), max(_SHORTEST_PAUSE, cost / _IDLE_SHARE))
+                await asyncio.wait_for(self._due.wait(), pause)
 
     def _note(self, run: RunId, keeper: KeeperHandle, holders: list[Holder]) -> None:
         if not (holders and keeper.identity):

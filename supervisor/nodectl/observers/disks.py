@@ -16,6 +16,7 @@ from nodectl.store import space as measuring
 from nodectl.store.history import Event
 
 _LOOK_EVERY = 5.0
+_USUALLY_WITHIN = 0.5
 _ANSWER_WITHIN = 5.0
 _SURVEY_FOR = 1.0
 _SURVEY_EVERY = 30.0
@@ -44,17 +45,10 @@ class Disks(Observer):
     async def _look(self) -> None:
         state = self._engine.state
         folders = {"state": self._engine.folder.path, "shm": "/dev/shm", **self._more_folders()}
-        spaces: dict[str, Space] = {}
-        warnings = []
-        for name, path in folders.items():
-            try:
-                measure = partial(measuring.measure, path)
-                spaces[name] = await self._sidelines[name].call(measure, _ANSWER_WITHIN)
-            except OSError as error:  # TimeoutError is one.
-                why = f"cannot be measured: {error.strerror}" if error.errno else "does not answer"
-                warnings.append(text.printable(f"{disks.title([name])} {why} ({path})"))
-                self._note([name], _SILENT, warnings[-1])
-        self._spaces = spaces
+        spaces, faults = await self._measure(folders)
+        self._spaces, warnings = spaces, [*faults.values()]
+        for name, fault in faults.items():
+            self._note([name], _SILENT, fault)
         for device in dict.fromkeys(space.device for space in spaces.values()):
             names = [name for name, space in spaces.items() if space.device == device]
             space, was_full = spaces[names[0]], _FULL in map(state.disks.get, names)
@@ -68,6 +62,24 @@ class Disks(Observer):
         if warnings != self._warnings:
             self._warnings = warnings
             self._engine.changes.announce()
+
+    async def _measure(self, folders: Mapping[str, str]) -> tuple[dict[str, Space], dict[str, str]]:
+        """Return the space of each folder's disk, and for the others what is wrong."""
+
+        def all_at_once() -> dict[str, Space]:
+            return {name: measuring.measure(path) for name, path in folders.items()}
+
+        with contextlib.suppress(OSError):  # Waking a thread costs more than the calls do.
+            return await self._sidelines["all"].call(all_at_once, _USUALLY_WITHIN), {}
+        spaces, faults = {}, {}
+        for name, path in folders.items():
+            try:
+                measure = partial(measuring.measure, path)
+                spaces[name] = await self._sidelines[name].call(measure, _ANSWER_WITHIN)
+            except OSError as error:  # TimeoutError is one.
+                why = f"cannot be measured: {error.strerror}" if error.errno else "does not answer"
+                faults[name] = text.printable(f"{disks.title([name])} {why} ({path})")
+        return spaces, faults
 
     async def _survey(self, paths: list[str], space: Space) -> Survey:
         due, found = self._surveys.get(space.device, (0.0, Survey(0, [], complete=False)))
