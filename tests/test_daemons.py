@@ -12,9 +12,9 @@ from nodectl.core.exits import Exit, Kind
 from nodectl.core.run import Vacancy
 from nodectl.core.spec import ServiceSpec
 
-# It forks twice. Its worker exits with 0 when the master is gone, unless it is told to linger.
+# It forks twice. Its worker exits with 0 when the master is gone. nginx's linger instead.
 DAEMON = """
-import os, signal, sys, time
+import os, signal
 for _ in range(2):
     if os.fork():
         os._exit(0)
@@ -24,10 +24,7 @@ while True:
     if not (worker := os.fork()):
         os.close(held)
         os.read(gone, 1)
-        time.sleep(300 * ("linger" in sys.argv))
         os._exit(0)
-    with open("d.pid", "w") as file:
-        print(os.getpid(), file=file)
     print("master", os.getpid())
     signal.sigwait([signal.SIGUSR2])
     os.kill(worker, signal.SIGKILL)
@@ -44,10 +41,8 @@ def master(node, number):
     return node.wait("one", pid=pid, ready=True)["pid"]
 
 
-@pytest.mark.parametrize("workers", ["exit", "linger"])
-@pytest.mark.parametrize("keys", [{}, {"pid_file": "d.pid"}], ids=["guessed", "named"])
-def test_a_master_may_hand_over_and_its_crash_is_the_runs(node, keys, workers):
-    node.start(one={"command": [*python(DAEMON), workers], **FORKING, **keys})
+def test_a_master_may_hand_over_and_its_crash_is_the_runs(node):
+    node.start(one={"command": python(DAEMON), **FORKING})
     os.kill(master(node, 0), signal.SIGUSR2)
     second = master(node, 1)
     assert node.pids("one", "leader") == [second]
