@@ -25,6 +25,8 @@ from nodectl.host import procfs
 from nodectl.store import history
 
 _SHORTEST_PAUSE = 1.0
+_QUIET_PAUSE = 5.0
+"""The pause grows to this while nothing changes. Each waking has a cost of its own."""
 _IDLE_SHARE = 0.0003
 _BUSY_SHARE = 0.01
 """Of a core, for walking a tree in which processes come and go."""
@@ -60,7 +62,7 @@ class Orphans(Observer):
         pause = _SHORTEST_PAUSE
         while True:
             await self._act_for(pause)
-            pause = await self._survey()
+            pause = await self._survey(pause)
 
     async def _act_for(self, seconds: float) -> None:
         """Keep the deadlines of the known orphans until the next survey, however far off."""
@@ -73,8 +75,8 @@ class Orphans(Observer):
                 self._act(runner)
             await asyncio.sleep(min(left, _SHORTEST_PAUSE) if runners else left)
 
-    async def _survey(self) -> float:
-        """Look at each run that may have changed, and return the pause that the cost calls for."""
+    async def _survey(self, last_pause: float) -> float:
+        """Look at each run that may have changed, and return the next pause."""
         began = time.thread_time()
         runners = [runner for runner in self._engine.runners.values() if _can_have_orphans(runner)]
         self._watches = {r.run: self._watches.get(r.run) or _Watch() for r in runners}
@@ -86,12 +88,14 @@ class Orphans(Observer):
         last_pid = procfs.read_file("/proc/loadavg").rpartition(b" ")[2]
         due = [runner for runner in runners if self._is_due(runner, table, last_pid)]
         cost += time.thread_time() - began
+        pause = min(2 * last_pause, _QUIET_PAUSE)
         for runner in due:
             try:
-                await self._look(runner, table)
+                if await self._look(runner, table):
+                    pause = _SHORTEST_PAUSE
             except TimeoutError:  # One run's hung disk must not hide the orphans of the others.
                 self._watches[runner.run].children = None
-        return max(_SHORTEST_PAUSE, cost / _IDLE_SHARE)
+        return max(pause, cost / _IDLE_SHARE)
 
     def _is_due(self, runner: Runner, table: processes.Children | None, last_pid: bytes) -> bool:
         watch, service = self._watches[runner.run], runner.context.service
@@ -105,13 +109,16 @@ class Orphans(Observer):
             watch.children, watch.last_pid = children, last_pid
         return due
 
-    async def _look(self, runner: Runner, table: processes.Children | None) -> None:
+    async def _look(self, runner: Runner, table: processes.Children | None) -> bool:
+        """Trace the run's processes, and return whether any have come or gone."""
         watch, began = self._watches[runner.run], time.process_time()
         found = await tracing.look(runner, table)
-        share = _IDLE_SHARE if found.keys() == watch.pids else _BUSY_SHARE
+        changed = found.keys() != watch.pids
+        share = _BUSY_SHARE if changed else _IDLE_SHARE
         watch.again_at = time.monotonic() + (time.process_time() - began) / share
         watch.pids = frozenset(found)
         watch.has_spared = any(lineage.spared for lineage in found.values())
+        return changed
 
     def _act(self, runner: Runner) -> None:
         watch, spec, now = self._watches[runner.run], runner.context.service.spec, time.monotonic()

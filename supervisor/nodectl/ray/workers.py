@@ -21,7 +21,7 @@ from nodectl.ray import kernel, owners
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
 
-_TICK = 3.0
+_TICK = 5.0
 _RAYLET_LOG_END = 2 << 20
 _REPORTED_WITHIN = (0.01, 0.04, 0.2, 0.75, 2.0)
 """The pauses before each question to the GCS. It hears of a death a moment after we do."""
