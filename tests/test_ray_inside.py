@@ -81,6 +81,7 @@ CRASHES = """
 
 RUNS_ON = """
     daemonize("wanted")
+    print("under way", flush=True)
     mark("driver")
     until("never")
 """
@@ -167,7 +168,7 @@ def test_deaths_are_explained_and_a_finished_jobs_orphans_are_swept(node):
     assert [event["pid"] for event in others] == [crashed], node("events").stdout
     metrics = node.http("/metrics")[1]
     assert 'nodectl_ray_worker_deaths_total{cause="signal"} 1' in metrics
-    assert "Running entrypoint for job runs-on" in node("logs", "--pid", driver).stdout
+    assert "under way\n" in node("logs", "--pid", driver).stdout
     assert "`nodectl stop`" in node("logs", "ray").stderr
 
     node("stop", "--no-drain", "--reason", "maintenance")
