@@ -31,8 +31,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         if self.path.startswith(_PREEMPTED):
             self.send_header("ETag", f"tag-of-{body}")
-        self.end_headers()
-        self.wfile.write(body.encode())
+        with contextlib.suppress(ConnectionError):  # It may have left while its question was held.
+            self.end_headers()
+            self.wfile.write(body.encode())
 
     do_PUT = do_GET
 
