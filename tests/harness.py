@@ -5,6 +5,7 @@ import fcntl
 import http.client
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -48,6 +49,16 @@ def taking(at_most, at_least=0):
     began = time.monotonic()
     yield
     assert at_least <= time.monotonic() - began <= at_most
+
+
+@contextlib.contextmanager
+def no_descriptors(pid):
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
 
 def is_alive(pid):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import SLEEP, held, is_alive, kill, running, shell, wait_for
+from harness import SLEEP, held, is_alive, kill, no_descriptors, running, shell, wait_for
 from nodectl.core import orphans
 from nodectl.core.orphans import Lineage, Owner, Traced
 from nodectl.core.ray import owners, roles
@@ -56,15 +56,16 @@ def test_an_orphan_is_reported_once_and_only_sweep_or_the_config_stops_it(node):
 
 
 @pytest.mark.slow
-def test_a_new_daemon_finishes_a_sweep_with_sigkill(node):
+def test_a_sweep_that_loses_its_descriptors_and_its_daemon_still_ends_with_sigkill(node):
     node.start(one=shell(STUBBORN))
     wait_for((node.folder / "deaf").exists)
     deaf, leader = orphan_of(node, "one"), node.service("one")["pid"]
-    sweep = node.spawn("sweep", "-g", "2")
+    daemon, sweep = node.status()["pids"]["daemon"], node.spawn("sweep", "-g", "2")
     stored = node.state / "node.json"
     wait_for(lambda: "kill_at" in json.dumps(json.loads(stored.read_text())["runs"]))
-    kill(node.status()["pids"]["daemon"])
-    sweep.communicate()
+    with no_descriptors(daemon):
+        assert "could not be read" in sweep.communicate()[1]
+    kill(daemon)
     wait_for(lambda: node.pids("one", "orphan") + node.pids("one", "child") == [])
     assert not is_alive(deaf)
     assert is_alive(leader)

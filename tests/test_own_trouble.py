@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -23,6 +22,7 @@ from harness import (
     is_alive,
     is_real_root,
     kill,
+    no_descriptors,
     running,
     shell,
     strangers,
@@ -157,16 +157,6 @@ def test_an_exec_probe_that_gets_no_process_has_no_result(nodes, nobody):
 
 
 # Descriptors
-
-
-@contextlib.contextmanager
-def no_descriptors(pid):
-    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_probe_or_a_look_at_a_master_that_gets_no_descriptor_has_no_result(nodes):

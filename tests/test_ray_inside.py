@@ -111,6 +111,7 @@ def death_of(node, pid):
 
 
 @pytest.mark.ray
+@pytest.mark.release
 def test_deaths_are_explained_and_a_finished_jobs_orphans_are_swept(node):
     (node.folder / "meminfo").write_text(ROOMY)
     rays.private(node, args=[*rays.SMALL, "--num-cpus=2"], stop={"timeout": 3})

@@ -13,10 +13,11 @@ from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.orphans import Lineage, Traced
 from nodectl.core.reports import Orphan, Result
 from nodectl.core.run import Member
-from nodectl.engine import processes
+from nodectl.engine import processes, shortage
 from nodectl.engine.engine import Engine
 from nodectl.engine.recorder import request_event
 from nodectl.engine.runner import Runner
+from nodectl.engine.shortage import HinderedError
 from nodectl.host import procfs, trackers
 from nodectl.store import history
 
@@ -34,14 +35,19 @@ async def examine(runner: Runner, members: Sequence[Member]) -> dict[int, Lineag
     # Another look may have ended meanwhile, and have seen processes that are newer.
     live = [record for record in context.state.traced if procfs.find(record.identity)]
     found = orphans.despite_disk_waits(live, members, found)
-    store(runner, orphans.after_look(live, members, found, time.monotonic()))
+    records = orphans.after_look(live, members, found, time.monotonic())
+    # With no descriptor free, every process seems to be gone.
+    if records != context.state.traced and (why := shortage.now()):
+        raise HinderedError(why)
+    store(runner, records)
     return found
 
 
 async def look(runner: Runner, children: processes.Children | None = None) -> dict[int, Lineage]:
     """Examine all that the run has now. Pass `children` to share one scan.
 
-    Raises TimeoutError if that takes too long, as when Ray's disk hangs.
+    Raises TimeoutError if that takes too long, as when Ray's disk hangs, and HinderedError if the
+    daemon lacks the descriptors for it.
     """
     keeper = runner.context.keeper
     async with asyncio.timeout(_LOOK_WITHIN):
@@ -158,6 +164,8 @@ async def sweep(
         each = await asyncio.gather(*(_sweep_run(r, children, request, dry_run) for r in runners))
     except TimeoutError:
         return Result(1, f"the processes could not be read within {text.duration(_LOOK_WITHIN)}")
+    except (HinderedError, OSError) as error:
+        return Result(1, f"the processes could not be read: {error}")
     except Exception as error:  # As with an observer, the node must not suffer for it.
         logging.exception("the sweep failed")
         return Result(1, f"the sweep failed: {text.printable(repr(error))}")

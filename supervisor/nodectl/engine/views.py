@@ -19,6 +19,7 @@ from nodectl.engine.config_watch import ConfigWatch
 from nodectl.engine.engine import Engine
 from nodectl.engine.processes import Row
 from nodectl.engine.runner import Runner
+from nodectl.engine.shortage import HinderedError
 from nodectl.engine.usage import Usage
 from nodectl.host import procfs
 
@@ -160,7 +161,7 @@ class Views:
         found: dict[int, Lineage] = {}
         for runner, members in trees:
             try:
-                with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(TimeoutError, HinderedError):
                     async with asyncio.timeout(_TRACE_WITHIN):
                         found |= await orphans.examine(runner, members)
             except Exception:

@@ -21,6 +21,7 @@ from nodectl.engine import processes
 from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Metric, Observer
 from nodectl.engine.runner import Runner
+from nodectl.engine.shortage import HinderedError
 from nodectl.host import procfs
 from nodectl.store import history
 
@@ -93,7 +94,7 @@ class Orphans(Observer):
             try:
                 if await self._look(runner, table):
                     pause = _SHORTEST_PAUSE
-            except TimeoutError:  # One run's hung disk must not hide the orphans of the others.
+            except (TimeoutError, HinderedError):  # The other runs must still get their look.
                 self._watches[runner.run].children = None
         return max(pause, cost / _IDLE_SHARE)
 
@@ -124,7 +125,7 @@ class Orphans(Observer):
         watch, spec, now = self._watches[runner.run], runner.context.service.spec, time.monotonic()
         if watch.sweep and watch.sweep.done():
             ended, watch.sweep = watch.sweep, None
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, HinderedError):
                 ended.result()  # Its failure is this observer's.
         by = now - spec.orphan_grace if spec.orphans == "stop" else -math.inf
         _tell(runner, max(now - orphans.LINGER, by), watch.may_record)

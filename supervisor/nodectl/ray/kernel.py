@@ -8,6 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 
+from nodectl.engine import shortage
 from nodectl.host import cgroups, linux, procfs
 from nodectl.host.protocol import Identity
 
@@ -51,12 +52,12 @@ async def exit_status(identity: Identity) -> int | None:
     try:
         pidfd = linux.pidfd_open(identity[0])
     except OSError:  # It is gone, the kernel is older than 5.3, or a filter forbids the call.
-        while procfs.find(identity):
+        while _may_live(identity):
             await asyncio.sleep(_POLL)
         return None
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     try:
-        if not procfs.find(identity):
+        if not _may_live(identity):
             return None
         loop.add_reader(pidfd, ended.set)
         try:
@@ -75,6 +76,11 @@ async def exit_status(identity: Identity) -> int | None:
     finally:
         os.close(pidfd)
     return None
+
+
+def _may_live(identity: Identity) -> bool:
+    """With no descriptor free, every process seems to be gone."""
+    return bool(procfs.find(identity) or shortage.now())
 
 
 def oom_kills(cgroup: str | None) -> int:
