@@ -38,7 +38,7 @@ from nodectl.core.service import Phase
 from nodectl.core.spec import Hooks, Probe, ServiceSpec, Stop, Timing
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import CANNOT_START
-from nodectl.store import spare
+from nodectl.store import files, spare
 from simulation import SILENCE, simulated
 
 TOUCHY = {"interval": 0.1, "failures": 1}
@@ -194,6 +194,22 @@ def test_an_exec_probe_that_gets_no_descriptor_has_no_result(node, role):
     wait_for(is_hindered)
     wait_for(lambda: not node.status()["degraded"])
     assert node.service("one")["pid"] == pid
+
+
+def test_a_record_that_cannot_be_opened_for_want_of_a_descriptor_is_not_set_aside(tmp_path):
+    (path := tmp_path / "record.json").write_text('{"format": 1}')
+    with pytest.raises(OSError, match="Too many open files"), no_descriptors(0):
+        files.load(str(path), dict, pytest.fail)
+    assert path.exists()
+
+
+def test_a_daemon_with_no_descriptor_still_sweeps_what_a_killed_keeper_left(node):
+    node.start(one=SLEEP)
+    pid, keeper = node.service("one")["pid"], node.keeper("one")
+    with no_descriptors(node.status()["pids"]["daemon"]):
+        os.kill(keeper, signal.SIGKILL)
+        wait_for(lambda: not is_alive(pid))
+    assert node.wait("one", restarts=1)["last_exit"]["kind"] == "keeper_lost"
 
 
 def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):

@@ -157,6 +157,28 @@ def test_a_stop_in_progress_keeps_its_deadline(node, victims):
     assert (node.folder / "drains").read_text() == "\n"
 
 
+@pytest.mark.slow
+def test_a_stop_gets_past_a_stuck_launcher_that_owes_the_node_a_warden(node):
+    node.start(one=SLEEP)
+    service, [warden] = node.service("one")["pid"], node.pids(role="warden")
+    with held("freeze", node.status()["pids"]["launcher"]):
+        kill(warden)
+        assert "no process is left" in node("stop", "--force").stdout
+        assert not is_alive(service)
+
+
+def test_a_daemon_that_is_orphaned_as_it_boots_makes_way_for_the_next_launcher(node):
+    node.start(one=SLEEP)
+    pids, [warden] = node.status()["pids"], node.pids(role="warden")
+    service = node.service("one")["pid"]
+    kill(pids["daemon"])
+    [booting] = wait_for(lambda: [p for p, argv in strangers().items() if "nodectl.daemon" in argv])
+    kill(pids["launcher"], warden)
+    wait_for(lambda: not is_alive(booting))
+    node("start")
+    assert node.service("one")["pid"] == service
+
+
 def test_after_the_launchers_death_start_adopts_and_stop_works_alone(contained):
     node = contained
     node.env["FLAVOUR"] = "first"

@@ -32,7 +32,7 @@ from nodectl.engine.plain import PlainDriver
 from nodectl.engine.signals import Signals
 from nodectl.engine.views import Views
 from nodectl.host import handover as handovers
-from nodectl.host import journald, linux, protocol
+from nodectl.host import journald, linux, procfs, protocol
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.host.signals import TAKEN
@@ -112,7 +112,13 @@ class Daemon:
         orphaned = engine.tasks.spawn(
             self._launcher.serve(signals.take, signals.pass_on, engine.recorder.warn)
         )
-        await adoption.take_over(engine, self._handover, self._is_new, __version__, signals.take)
+        taken_over = asyncio.create_task(
+            adoption.take_over(engine, self._handover, self._is_new, __version__, signals.take)
+        )
+        await asyncio.wait([orphaned, taken_over], return_when=asyncio.FIRST_COMPLETED)
+        if not taken_over.done():  # It may wait for a warden, which only a launcher could fork.
+            return 0
+        taken_over.result()
         for complaint in self._complaints:
             engine.recorder.warn(complaint)
         signals.listen()
@@ -209,8 +215,11 @@ async def _serve(handover: Handover) -> NoReturn:
         launcher.send({"type": "upgrade", "python": sys.executable})
         await launcher.close()
         os._exit(0)
+    with procfs.patience():
+        procfs.boot()  # It is cached. Misread, it would make every run seem of another boot.
+        daemon = Daemon(handover, launcher)
     # Skip the interpreter's shutdown, which waits for threads and for gRPC.
-    os._exit(await Daemon(handover, launcher).run())
+    os._exit(await daemon.run())
 
 
 def main() -> None:

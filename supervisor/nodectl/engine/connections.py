@@ -113,6 +113,13 @@ class WardenConnection:
         self._task = asyncio.get_running_loop().create_task(self._serve())
 
     async def _serve(self) -> None:
+        # A warden with no free descriptor drops the connection without a word.
+        while not await self._converse():
+            await asyncio.sleep(_RETRY_AFTER)
+
+    async def _converse(self) -> bool:
+        """Handle one connection until it ends. Return whether the warden said anything."""
+        heard = False
         reader, writer = await asyncio.open_unix_connection(
             sock=await self._knock(), limit=_LONGEST_LINE
         )
@@ -124,7 +131,9 @@ class WardenConnection:
             for connection in self._attached.values():
                 self._introduce(connection)
             async for message in _lines(reader):
+                heard = True
                 self._take(message)
+        return heard
 
     async def _knock(self) -> socket.socket:
         assert self._door

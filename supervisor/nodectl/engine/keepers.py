@@ -100,7 +100,7 @@ class KeeperHandle:
         )
         self.fifo = f"{keepers.real_runs}/{request['run']}.fifo"
         self.began: Began | None = None
-        self._killing = False
+        self.is_killing = False
 
     @property
     def identity(self) -> Identity | None:
@@ -143,7 +143,7 @@ class KeeperHandle:
         """
         disk, run = self._keepers.disk, self.request["run"]
         began = self.began or disk.attempt(lambda: journals.began(disk.folder, run), None)
-        if began and began["protocol"] == 1 and not self._killing:
+        if began and began["protocol"] == 1 and not self.is_killing:
             procfs.send_signal(began["keeper"], signal.SIGKILL)
 
     async def follow(self) -> AsyncIterator[FromKeeper]:
@@ -154,13 +154,13 @@ class KeeperHandle:
             async with contextlib.aclosing(self.connection.messages()) as messages:
                 async for message in messages:
                     if message["type"] == "began":
-                        self.began, self._killing, has_keeper = message, False, True
+                        self.began, self.is_killing, has_keeper = message, False, True
                     elif message["type"] == "refused" and not has_keeper:
                         if replacing:
                             await self._make_room()
                             continue
                         ended = True
-                    self._killing |= message["type"] == "killing"
+                    self.is_killing |= message["type"] == "killing"
                     ended |= message["type"] == "ended"
                     yield message
             if ended or (self.began and not procfs.is_this_boot(self.began["boot"])):
@@ -179,9 +179,12 @@ class KeeperHandle:
 
     async def _make_room(self) -> None:
         """Free some processes, since none was to be had for a second keeper."""
+        self.kill_cgroup()
+        await asyncio.sleep(0.5)
+
+    def kill_cgroup(self) -> None:
         if cgroup := (self.began or self.request)["cgroup"]:
             cgroups.kill(cgroup)
-        await asyncio.sleep(0.5)
 
     def _request_for_remains(self) -> Spawn:
         keepers, began = self._keepers, self.began

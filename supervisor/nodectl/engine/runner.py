@@ -164,6 +164,12 @@ class Runner:
             self.context.keeper.kill_unless_killing()
         for helper in self._shared.helpers.running(self.run):
             helper.keeper.kill_unless_killing()
+        await asyncio.sleep(_KEEPER_PATIENCE)
+        if not (self.context.service.cleaning or self.context.keeper.is_killing):
+            # Only if the launcher is stuck too, and replaces neither warden nor keeper.
+            self.context.keeper.kill_cgroup()
+            for process in self.context.members():
+                self.context.send_signal(process, signal.SIGKILL)
 
     def _report(self, end: e.Report) -> None:
         """Record how the run ended, and keep the report for whoever waits for it."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 
-from nodectl.host.procfs import read_file
+from nodectl.host.procfs import folders, read_file
 
 _CONTROLLERS = ("cpu", "memory", "pids")
 _LEAF = "supervisor"
@@ -103,7 +103,10 @@ def enter(path: str) -> None:
 
 def pids(path: str) -> list[int]:
     """Return the processes in a cgroup, and in those that they made below it."""
-    return [int(pid) for folder, _, _ in os.walk(path) for pid in _words(f"{folder}/cgroup.procs")]
+    found = [path]
+    for cgroup in found:  # Grows as it is walked. `os.walk` would not wait for a descriptor.
+        found += folders(cgroup)
+    return [int(pid) for cgroup in found for pid in _words(f"{cgroup}/cgroup.procs")]
 
 
 def kill(path: str) -> None:

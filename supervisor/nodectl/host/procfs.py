@@ -6,7 +6,7 @@ import functools
 import io
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from nodectl.host import linux
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `status` starts sooner without it.
     from nodectl.host.protocol import Identity
 
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+SHORTAGES = (errno.EMFILE, errno.ENFILE)
 _MOST_RELISTINGS = 20
 _PATIENT: set[int] = set()
 
@@ -46,12 +47,22 @@ def wait_out_shortages() -> None:
     _PATIENT.add(os.getpid())
 
 
+@contextlib.contextmanager
+def patience() -> Iterator[None]:
+    """Wait out shortages during the block, for what is read once and then relied on."""
+    wait_out_shortages()
+    try:
+        yield
+    finally:
+        _PATIENT.clear()
+
+
 def _open(opener: Callable[..., T], *arguments: object) -> T:
     while True:
         try:
             return opener(*arguments)
         except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE) or os.getpid() not in _PATIENT:
+            if error.errno not in SHORTAGES or os.getpid() not in _PATIENT:
                 raise
         linux.raise_file_limit()
         time.sleep(0.02)
@@ -64,6 +75,14 @@ def read_file(path: str) -> bytes:
             return file.readall()
     except OSError:
         return b""
+
+
+def folders(path: str) -> list[str]:
+    """Return the paths of the folders in a folder, or nothing if it cannot be read."""
+    try:
+        return [entry.path for entry in _open(os.scandir, path) if entry.is_dir()]
+    except OSError:
+        return []
 
 
 def read_words(path: str) -> list[str]:

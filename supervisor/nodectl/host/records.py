@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nodectl.host.procfs import SHORTAGES
+
 FORMAT = 1
 
 
@@ -35,6 +37,8 @@ def read(path: str) -> dict[str, Any] | None:
     except PermissionError as error:
         raise UnreadableError(f"cannot be read ({error.strerror})") from None
     except (OSError, ValueError, RecursionError) as error:
+        if getattr(error, "errno", None) in SHORTAGES:  # That says nothing of the file.
+            raise
         raise UnreadableError(f"is torn or corrupt ({error})") from None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise UnreadableError("has no format version")

@@ -54,7 +54,11 @@ def _stop_node(daemon: Connection, options: StopOptions, notify: Notify) -> Resu
     for attempt in itertools.count():
         silence = _FIRST_SILENCE * 2**attempt  # Longer each time: the machine may only be slow.
         try:
-            return daemon.stop((), options.after(time.monotonic() - began), silence)
+            stopped = daemon.stop((), options.after(time.monotonic() - began), silence)
+            if attempt or not _needs_new_launcher(stopped, folder):
+                return stopped
+            notify("nodectl's own processes were stuck; sweeping with new ones")
+            was_running = True
         except strays.UnsupervisedStrayError:
             from nodectl.lifecycle import survivors
 
@@ -85,6 +89,12 @@ def _stop_node(daemon: Connection, options: StopOptions, notify: Notify) -> Resu
                     if result := node.sweep(launch.stop_request(left), daemon, silence):
                         return result
     raise launch.not_swept(folder)
+
+
+def _needs_new_launcher(stopped: Result, folder: Folder) -> bool:
+    """Whether the end of a run went unconfirmed, as when a stuck launcher owes it a keeper."""
+    unconfirmed = any(r["survived"] and not r["survivors"] for r in stopped.get("services", ()))
+    return unconfirmed and disk.answers(folder.path) and folder.has_leftovers()
 
 
 def kill_unresponsive(folder: Folder, notify: Notify) -> None:
