@@ -111,7 +111,7 @@ test-lowest: .venv-lowest/installed
 	ln -sf $(abspath $(BIN))/ray $(@D)/bin
 	@touch $@
 
-chaos: $(VENV)/installed-test ## Random starts, stops and kills: make chaos STEPS=2000 SEED=1
+chaos: $(VENV)/installed-test ## Random requests, kills, freezes and shortages: make chaos STEPS=2000 SEED=1
 	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
 
 lint: $(VENV)/installed-lint ## Run ruff, mypy and import-linter

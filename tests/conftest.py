@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import installs
 from harness import NOBODY, TOOLS, Node, cgroup_trouble, is_real_root, open_up, strangers, wait_for
 
 
@@ -71,6 +72,14 @@ def contained(request, nodes):
     if request.param == "cgroup" and (trouble := cgroup_trouble()):
         pytest.skip(trouble)
     return nodes(env={"NODECTL_CONTAINMENT": request.param})
+
+
+@pytest.fixture(scope="session", params=installs.RELEASES)
+def release(request, tmp_path_factory):
+    """The path of a release's command."""
+    if not installs.is_in_history(request.param):
+        pytest.skip(f"this checkout lacks the commit of release {request.param}")
+    return installs.install_release(tmp_path_factory.mktemp("release"), request.param)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,6 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-import installs
 import rays
 from harness import NODECTL, SLEEP, is_alive, kill, python, shell, strangers, wait_for
 from nodectl import __version__
@@ -60,14 +59,6 @@ SERVICES = {
         "log": {"size": "1MiB", "total": "3MiB"},
     },
 }
-
-
-@pytest.fixture(scope="session", params=installs.RELEASES)
-def release(request, tmp_path_factory):
-    """The path of a release's command."""
-    if not installs.is_in_history(request.param):
-        pytest.skip(f"this checkout lacks the commit of release {request.param}")
-    return installs.install_release(tmp_path_factory.mktemp("release"), request.param)
 
 
 def start_under(release, node, **tables):
