@@ -18,6 +18,7 @@ from nodectl.host.protocol import Began, FromKeeper, Handover, Identity, Spawn, 
 from nodectl.store import journals
 from nodectl.store.state import Launch
 
+_WAKE_EVERY = 5.0
 _NO_SERVICE = ServiceSpec("", "", ())
 
 
@@ -84,6 +85,14 @@ class Keepers:
     def forget(self, run: RunId) -> None:
         """Remove the journal, socket and pipe of a run that has ended."""
         self.launcher.warden.forget(str(run))
+
+
+def _keep_awake(keeper: Identity) -> None:
+    """Continue a keeper of protocol 1 whenever it is stopped. It may not be the launcher's."""
+    if process := procfs.find(keeper):
+        if process.state == "T":
+            procfs.send_signal(keeper, signal.SIGCONT)
+        asyncio.get_running_loop().call_later(_WAKE_EVERY, _keep_awake, keeper)
 
 
 class KeeperHandle:
@@ -155,6 +164,8 @@ class KeeperHandle:
                 async for message in messages:
                     if message["type"] == "began":
                         self.began, self.is_killing, has_keeper = message, False, True
+                        if message["protocol"] == 1:
+                            _keep_awake(message["keeper"])
                     elif message["type"] == "refused" and not has_keeper:
                         if replacing:
                             await self._make_room()
