@@ -40,6 +40,8 @@ class Node(Struct, frozen=True):
     shutdown: Shutdown | None = None
     departed: dict[str, int] = {}
     """The last run number of each removed service. If the name returns, numbering goes on."""
+    any_blocked: bool = True
+    """False only if no service waits for another. It spares most steps a look at them all."""
 
     @property
     def over(self) -> bool:
@@ -84,7 +86,7 @@ def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
     turn = _Turn(node, now)
     turn.take(event)
     turn.unblock()
-    node = Node(turn.services, turn.strict_until, turn.shutdown, turn.departed)
+    node = Node(turn.services, turn.strict_until, turn.shutdown, turn.departed, turn.any_blocked)
     return Outcome(node, turn.effects, turn.changes)
 
 
@@ -107,6 +109,7 @@ class _Turn:
         self.effects: list[e.Effect] = []
         self.changes: list[tuple[Service, Service]] = []
         self.may_unblock = False
+        self.any_blocked = node.any_blocked
 
     def take(self, event: e.NodeEvent) -> None:
         match event:
@@ -145,6 +148,7 @@ class _Turn:
         self.services[name] = after
         self.changes.append((before, after))
         self.may_unblock |= _blocking_facts(before) != _blocking_facts(after)
+        self.any_blocked |= after.awaits_start or after.awaits_stop
         if after.retired and not after.live:
             del self.services[name]
             self.departed = {**self.departed, name: after.number}
@@ -254,11 +258,13 @@ class _Turn:
         """Tell each service that waits to start or to stop, and now may."""
         if not self.may_unblock:
             return
-        services = list(self.services.values())
         if self.strict_until and all(
-            s.ready or not (s.wanted and s.spec.required) for s in services
+            s.ready or not (s.wanted and s.spec.required) for s in reversed(self.services.values())
         ):
             self.strict_until = 0.0
+        if not self.any_blocked:
+            return
+        services = list(self.services.values())
         if starting := [s.spec for s in services if s.awaits_start]:
             unready = {s.spec.group for s in services if not s.ready and not s.retired}
             # A new replica may need the port of the service that it replaces.
@@ -270,6 +276,7 @@ class _Turn:
             busy = {s.spec.group for s in services if s.stop_plan and not s.survived}
             needed = order.needed_by(busy, self.graph())
             self.tell_each([s.name for s in stopping if s.group not in needed], e.Unblocked())
+        self.any_blocked = any(s.awaits_start or s.awaits_stop for s in self.services.values())
 
 
 def _blocking_facts(service: Service) -> tuple[bool, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -27,6 +28,7 @@ from nodectl.store import journals
 T = TypeVar("T")
 
 _LONGEST_LINE = 1 << 24
+_MESSAGES_PER_TURN = 100
 _RETRY_AFTER = 0.1
 _FORGET_WITHIN = 3.0
 
@@ -130,9 +132,12 @@ class WardenConnection:
                 self.send({"type": "forget", "run": run})
             for connection in self._attached.values():
                 self._introduce(connection)
+            turn = itertools.cycle(range(_MESSAGES_PER_TURN))
             async for message in _lines(reader):
                 heard = True
                 self._take(message)
+                if next(turn) == _MESSAGES_PER_TURN - 1:  # Polls and heartbeats must get a turn.
+                    await asyncio.sleep(0)
         return heard
 
     async def _knock(self) -> socket.socket:
