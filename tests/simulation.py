@@ -184,6 +184,9 @@ class World:
         self.spawned.append(run)
         self.keepers[run] = Keeper(self, request, len(self.spawned))
 
+    def flush(self):
+        pass
+
     async def known_runs(self):
         return []
 

@@ -231,10 +231,11 @@ def test_output_outlasts_an_adopted_run_and_its_keeper(node):
     kill(*node.status()["pids"].values())
     node("start")
     leader, keeper = node.service("one")["pid"], node.keeper("one")
-    os.kill(keeper, signal.SIGSTOP)
-    (node.folder / "go").touch()
-    wait_for(lambda: not is_alive(leader))
-    kill(keeper)
+    [warden] = node.pids(role="warden")
+    with held("freeze", warden):
+        (node.folder / "go").touch()
+        wait_for(lambda: not is_alive(leader))
+        kill(keeper, warden)
     node.wait("one", state="failed")
     assert node.log("one") == "last words\n"
 

@@ -7,6 +7,8 @@ import signal
 import pytest
 
 from harness import SLEEP, held, is_alive, kill, python, shell, strangers, taking, wait_for
+from nodectl.host import procfs
+from nodectl.host.silence import Silence
 
 COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.002)")
 EXITS = shell("until [ -e go ]; do sleep 0.02; done; echo last; exit 7") | {"restart": "never"}
@@ -85,3 +87,16 @@ def test_output_is_logged_while_the_node_has_no_launcher(node):
     kill(*node.status()["pids"].values())
     logged = len(node.log("counter"))
     wait_for(lambda: len(node.log("counter")) > logged + 500)
+
+
+def test_a_wait_for_a_core_is_no_silence_but_running_and_sleeping_are(monkeypatch):
+    def lasted(state, share_of_a_core):
+        silence = Silence(0.0)
+        for now in range(1, 11):
+            ticks = round(now * share_of_a_core * os.sysconf("SC_CLK_TCK"))
+            monkeypatch.setattr(procfs, "threads", lambda pid, t=ticks: {pid: (state, t)})
+            seconds = silence.lasted(1, now)
+        return seconds
+
+    assert (lasted("S", 0), lasted("R", 1)) == (10, 10)
+    assert lasted("R", 0.1) == pytest.approx(2.8)

@@ -168,10 +168,10 @@ class WardenConnection:
     def send(self, message: ToWarden) -> None:
         """Send at the end of this turn of the loop, so that many launches arrive as one batch."""
         if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
         self._unsent.append(protocol.encode(message))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(b"".join(self._unsent))
         self._unsent.clear()

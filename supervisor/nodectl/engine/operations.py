@@ -62,6 +62,7 @@ class Operations:
 
     def _ask(self, event: e.NodeEvent) -> None:
         self.engine.post(event)
+        self.engine.launcher.warden.flush()  # No signal is to wait for the disk.
         self.engine.storage.save()
 
     def _record_request(self, verb: str, what: str, request: StopRequest) -> None:
@@ -154,7 +155,8 @@ class Operations:
         engine = self.engine
         if (first := engine.node.shutdown) and request != StopRequest(first.request.by):
             self._record_request("stop", "the node too", request)
-        self._ask(e.ShutdownAsked(request))
+        if not (first and request.bare):  # Such a repeat changes nothing, and a save takes time.
+            self._ask(e.ShutdownAsked(request))
         if not wait:
             return Result(0, "asked", services=[])
         await self._until(lambda: engine.node.over)

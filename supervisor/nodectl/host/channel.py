@@ -147,8 +147,9 @@ class Loop:
         self, channel: Channel[Incoming, Outgoing], handler: Callable[[Incoming], object]
     ) -> None:
         def serve() -> None:
-            for message in channel.receive() or ():
+            for message in channel.receive_all():
                 handler(message)
+                self._between_handlers()
             if not channel.open:
                 self.remove_channel(channel)
 

@@ -18,11 +18,11 @@ from nodectl.host.channel import Loop, Post
 from nodectl.host.complaints import Complaints
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover, NewKeeper, WardenRequest
+from nodectl.host.silence import Silence
 
 _JOB_CONTROL = linux.signal_set(signals.JOB_CONTROL)
 _PATIENCE = 2.5
-"""How long the warden may be silent while it sleeps or is stopped."""
-_PATIENCE_IF_RUNNABLE = 20.0
+"""How long the warden may be silent."""
 
 
 class Keepers:
@@ -44,7 +44,8 @@ class Keepers:
         self._complaints = complaints
         self._on_new_warden = on_new_warden
         self._post: Post | None = None
-        self._heard_at = self._forked_at = self._fork_at = 0.0
+        self.silence = Silence(0.0)
+        self._forked_at = self._fork_at = 0.0
         self._replaced: str | None = None
         for earlier in handover.setdefault("wardens", []):
             procfs.send_signal(earlier, signal.SIGKILL)
@@ -58,23 +59,15 @@ class Keepers:
 
     def tend(self, now: float) -> float:
         """Replace a warden that is dead or stuck. Return when to be called again."""
-        if self.warden and now >= self._heard_at + _PATIENCE:
-            process = procfs.read(self.warden)
-            only_lacks_a_core = process and process.state == "R"
-            if only_lacks_a_core and now < self._heard_at + _PATIENCE_IF_RUNNABLE:
-                return now + warden.HEARTBEAT
+        if self.warden and self.silence.lasted(self.warden, now) >= _PATIENCE:
             self._serve()
-            if now >= self._heard_at + _PATIENCE:
-                self._warden_ended(f"was silent for {now - self._heard_at:.0f}s")
+            if (lasted := self.silence.lasted(self.warden, now)) >= _PATIENCE:
+                self._warden_ended(f"was silent for {lasted:.0f}s")
         if not self.warden:
             if now < self._fork_at:
                 return self._fork_at
             self._fork_warden(now)
-        return max(self._heard_at + _PATIENCE, now) if self.warden else self._fork_at
-
-    def excuse(self, seconds: float) -> None:
-        """Do not count this time as the warden's silence."""
-        self._heard_at += seconds
+        return self.silence.next_look(now) if self.warden else self._fork_at
 
     def reaped(self, pid: int, how: str) -> None:
         self.pids.discard(pid)
@@ -109,7 +102,7 @@ class Keepers:
             self._post = None
 
     def _fork_warden(self, now: float) -> None:
-        self._heard_at = self._forked_at = now
+        self.silence, self._forked_at = Silence(now), now
         self._fork_at = now + 0.5
         self._handover["adopted"] = list(filter(procfs.find, self._handover.get("adopted", ())))
         with contextlib.suppress(OSError):
@@ -144,7 +137,7 @@ class Keepers:
             if not post.open:
                 self._loop.remove(post.fileno())
             return
-        self._heard_at = time.monotonic()
+        self.silence = Silence(time.monotonic())
         request: WardenRequest = received[0]
         fds = received[1]
         if request["type"] == "forget":

@@ -32,6 +32,7 @@ from nodectl.host.protocol import (
     Upgrade,
 )
 from nodectl.host.signals import Meaning
+from nodectl.host.silence import Silence
 
 _BOOT_ATTEMPTS = 3
 _PROVEN_AFTER = 3.0
@@ -67,12 +68,13 @@ class Launcher:
         self._keepers = Keepers(handover, self._loop, self._complaints, self._announce_warden)
         self._daemon: int | None = None
         self._channel: Channel[ToLauncher, FromLauncher] | None = None
-        self._started_at = self._heard_at = 0.0
+        self._started_at = 0.0
+        self._silence = Silence(0.0)
         self._phase = _Phase.BOOTING
         self._served = handover["upgraded"]
         self._failed_boots = 0
         self._boot_at = 0.0
-        self._silence: str | None = None
+        self._killed_for: str | None = None
         self._replaced: str | None = None
         self._budget = _DEFAULT_BUDGET
         self._kill_at = math.inf
@@ -105,8 +107,8 @@ class Launcher:
             # that time does not count as the silence of others.
             self._loop.turn(min(wake_at - now, 1.0))
             frozen = max(time.monotonic() - now - 1.2, 0)
-            self._heard_at += frozen
-            self._keepers.excuse(frozen)
+            self._silence.excuse(frozen)
+            self._keepers.silence.excuse(frozen)
 
     # The daemon
 
@@ -117,14 +119,14 @@ class Launcher:
             if now < self._boot_at:
                 return self._boot_at
             self._start_daemon(now)
-        elif now >= self._heard_at + self._phase.value:
-            self._silence = f"was silent for {now - self._heard_at:.0f}s"
+        elif (lasted := self._silence.lasted(self._daemon, now)) >= self._phase.value:
+            self._killed_for = f"was silent for {lasted:.0f}s"
             os.kill(self._daemon, signal.SIGKILL)  # An unreaped child's PID is not reused.
-            self._heard_at = now
-        return self._heard_at + self._phase.value
+            self._silence = Silence(now)
+        return self._silence.next_look(now)
 
     def _start_daemon(self, now: float) -> None:
-        self._started_at, self._heard_at, self._phase = now, now, _Phase.BOOTING
+        self._started_at, self._silence, self._phase = now, Silence(now), _Phase.BOOTING
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -172,7 +174,7 @@ class Launcher:
         self._daemon = self._channel = None
         if self._after_daemon:
             return
-        self._replaced, self._silence = self._silence or how, None
+        self._replaced, self._killed_for = self._killed_for or how, None
         self._complaints.say(f"the daemon {self._replaced}")
         lasted = time.monotonic() > self._started_at + _PROVEN_AFTER
         booted = self._phase is not _Phase.BOOTING and (lasted or killed)
@@ -200,11 +202,11 @@ class Launcher:
             self._channel.send({"type": "warden", "replaced": replaced})
 
     def _obey(self, message: ToLauncher) -> None:
-        self._heard_at = time.monotonic()
+        self._silence = Silence(now := time.monotonic())
         match message["type"]:
             case "alive":
                 self._phase, self._served = _Phase.SERVING, True
-                if self._heard_at > self._started_at + _PROVEN_AFTER:
+                if now > self._started_at + _PROVEN_AFTER:
                     self._handover["fallback"] = None
             case "notify":
                 notify.tell_systemd(message["text"])

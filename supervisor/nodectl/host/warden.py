@@ -43,7 +43,7 @@ from nodectl.host.trees import MARKER, Horizon, Table
 NAME = "nodectl-warden"
 LAUNCHER = "nodectl-launch"
 """The launcher's name, which a keeper has too until its ledger is in place."""
-HEARTBEAT = 0.5
+_HEARTBEAT = 1.0
 _MOST_OWED = 2
 """While the launcher owes us more keepers than this, further launches gather."""
 _LONGEST_BACKLOG = 1 << 20
@@ -135,7 +135,7 @@ class Warden:
                 self._launcher.send(request, fds)
 
     def _beat(self) -> None:
-        if (now := time.monotonic()) >= self._beat_at + HEARTBEAT and self._launcher:
+        if (now := time.monotonic()) >= self._beat_at + _HEARTBEAT / 2 and self._launcher:
             self._beat_at = now
             if not self._launcher.has_backlog():
                 self._launcher.send_if_room({"type": "alive"})
@@ -399,7 +399,7 @@ class Warden:
     def _tend(self) -> None:
         """Look after a few keepers, and store the journals that the disk had refused."""
         now = time.monotonic()
-        self._loop.call_at(now + HEARTBEAT, self._tend)
+        self._loop.call_at(now + _HEARTBEAT, self._tend)
         linux.raise_file_limit()
         if not self._to_check:
             self._to_check.extend(self._runs.values())

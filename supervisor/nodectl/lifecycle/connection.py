@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from nodectl.host import folder as sockets
 from nodectl.host import procfs
 from nodectl.host.folder import Folder, UnfitError
+from nodectl.host.silence import Silence
 from nodectl.lifecycle import disk, locate, owners, strays
 from nodectl.lifecycle.answers import Cluster, Message, Process, Result, Status
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -86,12 +87,12 @@ class Connection:
 
         Raises `UnansweredStopError` after `silence` seconds without a word from any daemon.
         """
-        began = heard_at = time.monotonic()
-        path = "stop"
+        began = time.monotonic()
+        path, quiet, daemon = "stop", Silence(began), 0
         if disk.answers(self.folder.path):
             for launcher in self.folder.holders()[:1]:  # After a Ctrl-Z, it starts no drain.
                 procfs.send_signal(launcher, signal.SIGCONT)
-        while time.monotonic() < heard_at + silence:
+        while quiet.lasted(daemon, time.monotonic()) < silence:
             asked_at = time.monotonic()
             body = options.after(asked_at - began)._asdict()
             try:
@@ -102,9 +103,10 @@ class Connection:
                 path = f"stop?first_asked={began}"
                 # Only a daemon that sent progress can have kept the exchange open for so long.
                 if time.monotonic() > asked_at + 2 * _STOP_TIMEOUT:
-                    heard_at = time.monotonic()
+                    quiet = Silence(time.monotonic())
                 if disk.answers(self.folder.path):
                     self.folder.nudge()
+                    daemon = next((pid for pid, _ in self.folder.holders()[1:]), 0)
         raise UnansweredStopError(self._no_answer(), 4)
 
     def restart(
