@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -17,6 +18,23 @@ def pytest_configure(config):
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         isolate = str(TOOLS / "isolate")
         os.execv(isolate, [isolate, sys.executable, "-m", "pytest", *config.invocation_params.args])
+
+
+def pytest_runtestloop(session):
+    """Share the test files with the other runs that `tools/side-by-side` has started.
+
+    pytest-xdist cannot do this, since each run needs namespaces of its own.
+    """
+    if not (claims := os.environ.get("TEST_CLAIMS")) or session.testsfailed:
+        return None
+    for path, group in itertools.groupby(session.items, lambda item: item.path):
+        try:
+            Path(claims, path.name).touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        for item, following in itertools.pairwise([*group, None]):
+            session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+    return True
 
 
 @pytest.hookimpl(wrapper=True)
