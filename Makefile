@@ -5,8 +5,9 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 OLD_RAYS := 2.9.3 2.40.0
 STEPS ?= 2000
 SEED ?= 1
+EXAMPLES ?= 10000
 
-.PHONY: help install run stop test test-ray test-plain quick test-workloads test-old-rays test-deployment chaos lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-workloads test-old-rays test-deployment chaos fuzz lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -113,6 +114,9 @@ test-lowest: .venv-lowest/installed
 
 chaos: $(VENV)/installed-test ## Random requests, kills, freezes and shortages: make chaos STEPS=2000 SEED=1
 	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
+
+fuzz: $(VENV)/installed-test ## Give random input to the readers of messages and logs
+	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/python -m pytest --timeout=0 tests/test_fuzz.py
 
 lint: $(VENV)/installed-lint ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -4,16 +4,10 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from harness import kill, shell, wait_for
-from nodectl.cli import render
-from nodectl.host import output
-from nodectl.store.logs import Log
 
 # `LINK` is the name that people and logrotate use, and `FILE` is what it points to.
 CHANGES = {
@@ -74,34 +68,3 @@ def test_a_log_that_is_emptied_again_and_again_gets_no_zeros(node):
         subprocess.run(["truncate", "--no-create", "--size=0", link], check=True)
     node("stop")
     assert "\0" not in node.log("one")
-
-
-MARKS = st.lists(st.tuples(st.integers(0, 400), st.floats())).map(
-    lambda marks: b"".join(output.MARK.pack(*mark) for mark in marks)
-)
-SEGMENTS = st.dictionaries(
-    st.integers(0, 300), st.tuples(st.text("ab\n").map(str.encode), MARKS | st.binary()), max_size=4
-)
-
-
-@given(SEGMENTS, st.integers(0, 9), st.floats(0, 1e10))
-def test_segments_and_indexes_in_any_state_read_as_their_bytes(segments, lines, moment):
-    with tempfile.TemporaryDirectory() as logs:
-        os.mkdir(folder := f"{logs}/one")
-        for start, contents in segments.items():
-            for suffix, content in zip(("log", "idx"), contents, strict=True):
-                with open(output.segment_path(folder, start, suffix), "wb") as file:
-                    file.write(content)
-        log, starts = Log(logs, "one"), sorted(segments)
-        ends = [*starts[1:], 1 << 30][: len(starts)]
-        whole = b"".join(segments[a][0][: b - a] for a, b in zip(starts, ends, strict=True))
-
-        def read_from(offset):
-            pieces = list(log.pieces(offset, log.end()))
-            assert all(render.clock(written) for written, _, _ in pieces)
-            return b"".join(data for _, _, data in pieces)
-
-        assert read_from(0) == whole
-        assert whole.endswith(read_from(log.start_of_time(moment)))
-        expected = whole.splitlines(keepends=True)[-lines:] if lines else []
-        assert read_from(log.start_of_last(lines)) == b"".join(expected)

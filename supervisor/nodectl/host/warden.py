@@ -186,6 +186,8 @@ class Warden:
             self._daemon.queue({"type": "of", "run": name, "message": message})
 
     def _obey(self, message: ToWarden) -> None:
+        if message["type"] not in ("attach", "forget", "to"):
+            return
         name = message["run"]
         if message["type"] == "attach":
             self._attach(message)

@@ -3,23 +3,36 @@
 import contextlib
 import os
 from collections.abc import Callable
+from typing import Any, cast, get_args
+
+import msgspec
 
 from nodectl.host import procfs, records
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Began, Entry
 from nodectl.store import files
 
+_ENTRIES = {get_args(kind.__annotations__["type"])[0]: kind for kind in get_args(Entry)}
+
+
+class _Head(msgspec.Struct):
+    """What every entry has, also one of a type that a later release adds."""
+
+    type: str
+    at: float
+
 
 def _read(path: str) -> list[Entry]:
     with contextlib.suppress(OSError):
         if not os.path.getsize(path):  # The run was about to be launched.
             return []
-    entries = (records.read(path) or {"entries": []}).get("entries")
-    if isinstance(entries, list) and all(
-        isinstance(entry, dict) and entry.keys() >= {"type", "at"} for entry in entries
-    ):
-        return entries
-    raise records.UnreadableError("is not a journal")
+    entries: Any = (records.read(path) or {"entries": []}).get("entries")
+    try:
+        for entry, head in zip(entries, msgspec.convert(entries, list[_Head]), strict=True):
+            msgspec.convert(entry, _ENTRIES.get(head.type, _Head))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise records.UnreadableError(f"is not a journal ({error})") from None
+    return cast(list[Entry], entries)
 
 
 def load(folder: Folder, run: str, complain: Callable[[str], None]) -> list[Entry]:

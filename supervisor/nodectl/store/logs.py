@@ -83,9 +83,9 @@ class Log:
 
     def start_of_last(self, lines: int) -> int:
         """Return the offset at which the last `lines` lines begin."""
-        end = position = self.end()
+        position, is_last = self.end(), True
         if not lines:
-            return end
+            return position
         for start, stop in reversed(list(self._spans())):
             position = min(position, stop)
             while position > start:
@@ -93,7 +93,7 @@ class Log:
                 found_at, block = self.read(low, position - low)
                 if found_at != low:
                     return position
-                index = len(block) - (position == end)  # A final newline begins no line.
+                index, is_last = len(block) - is_last, False  # A final newline begins no line.
                 while (index := block.rfind(b"\n", 0, index)) >= 0:
                     lines -= 1
                     if not lines:
