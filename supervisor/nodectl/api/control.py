@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 
-from nodectl.api.http import LARGEST_REQUEST, reply
+from nodectl.api.http import LARGEST_REQUEST, Stream, reply
 from nodectl.core import text, units
 from nodectl.core.order import StopRequest
 from nodectl.core.reports import Result
@@ -245,4 +245,4 @@ class Control:
             yield b"".join(_line({"type": "event", "event": event.to_json()}) for event in events)
             yield _line({"type": "result", **msgspec.to_builtins(task.result())})
 
-        return StreamingResponse(lines(), media_type="application/x-ndjson")
+        return Stream(lines(), media_type="application/x-ndjson")

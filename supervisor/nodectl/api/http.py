@@ -15,8 +15,9 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nodectl.api import room
@@ -35,6 +36,21 @@ def reply(body: object, status: int = 200) -> Response:
     # Through the json module, which unlike msgspec takes text that is not UTF-8.
     content = json.dumps(msgspec.to_builtins(body), separators=(",", ":"))
     return Response(content, status, media_type="application/json")
+
+
+class Stream(StreamingResponse):
+    """Starlette's own imports AnyIO's backend on first use, which a stop may be unable to do."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sides = self.stream_response(send), self.listen_for_disconnect(receive)
+        tasks = [*map(asyncio.create_task, sides)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            task.result()
 
 
 def _application(routes: list[Route]) -> Starlette:
