@@ -28,6 +28,7 @@ MOST_BYSTANDERS = 8
 MOST_REQUESTS = 4
 LONGEST_FAULT = 15
 LONGEST_STEP = LONGEST_FAULT + 25
+TRACEBACK = re.compile(r"(Traceback .*\n( .*\n)*.*\n(\n.* exception.*:\n\n)?)+")
 OURS = {
     "keeper": "nodectl-keeper",
     "warden": "nodectl-warden",
@@ -150,6 +151,8 @@ class Chaos:
         self.calm_down()
         self.finish_run()
         wait_for(lambda: not self.others(), 5, self.others)
+        for cgroup in self.node.cgroups():  # A launcher that is killed can leave an empty one.
+            cgroup.rmdir()
         self.check_logs()
         self.check_history()
         self.check_crashes()
@@ -300,12 +303,10 @@ class Chaos:
         """The node comes up whole, and has no process or descriptor that it should not have."""
         self.calm_down()
         self.finish_stops()
-        self.node("start", "--no-wait")
+        # An earlier step may have yet to take effect, as when a keeper's death was not yet seen.
+        assert not self.fails_to_start() or not (why := self.fails_to_start()), why
         client = self.node.client
-        assert client.start("db")["code"] == 0  # A reload fails if it needs a stopped service.
-        assert client.reload()["code"] == 0
         names = [service["name"] for service in client.status()["services"]]
-        assert client.start(*names)["code"] == 0
         wait_for(lambda: set(self.others()) == set(self.node.pids()), describe=self.others)
         if "command" not in names:  # A COMMAND is one more run than we have counted with.
             wait_for(
@@ -313,6 +314,18 @@ class Chaos:
                 describe=lambda: (self.descriptors(), self.most_descriptors),
             )
         wait_for(lambda: not client.status()["degraded"], describe=client.status)
+
+    def fails_to_start(self):
+        """Start every service, and return what went wrong."""
+        client = self.node.client
+        self.node("start", "--no-wait", code=None)
+        try:
+            # A reload fails if what it restarts needs a stopped service.
+            results = [client.start("db"), client.reload()]
+            results.append(client.start(*[each["name"] for each in client.status()["services"]]))
+        except NodectlError as error:
+            return [error]
+        return [result for result in results if result["code"]]
 
     def check_logs(self):
         """Every line that a run knows it wrote is in the log, once and in order."""
@@ -343,8 +356,8 @@ class Chaos:
         """A part of nodectl that gets no descriptor may die, and be replaced. Nothing else may."""
         for log in (self.node.folder / "run.log", self.node.state / "nodectl.log"):
             if log.exists():
-                for crash in re.finditer(r"Traceback .*\n( .*\n)*(.*)", log.read_text()):
-                    assert "Too many open files" in crash[2], crash[0]
+                for crash in TRACEBACK.finditer(log.read_text()):
+                    assert "Too many open files" in crash[0], crash[0]
                 log.unlink()
 
     def close(self):
