@@ -284,3 +284,14 @@ def test_the_scope_says_who_gets_the_stop_signal_and_when(node, daemon):
         for name in scopes
     }
     assert counts == {"default": [1, 1], "leader": [1], "all": [2]}
+
+
+def test_the_scope_leader_lets_a_server_under_a_shell_stop_its_own_workers(node):
+    server = "trap 'kill -USR1 $!; wait; exit' TERM; sleep 300 & touch up; wait"
+    (node.folder / "server.sh").write_text(server)
+    stop = {"scope": "leader", "timeout": 30}
+    node.start(one=shell("sh server.sh; true") | {"stop": stop})
+    wait_for((node.folder / "up").exists)
+    parents = node.service("one")["pid"], node.pids("one", "child")[0]
+    node("stop")
+    assert [e["message"] for e in node.events("signal")] == [f"SIGTERM to {p}" for p in parents]

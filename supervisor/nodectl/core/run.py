@@ -163,8 +163,13 @@ def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave] | None:
         return [{"members": None, "until": plan.kill_at, "kill": False}]
     if not (leader := run.master.identity if run.master and not run.master.rival else run.first):
         return None
-    until = plan.kill_at if scope == "leader" else (plan.term_at + plan.kill_at) / 2
-    return [{"members": [leader], "until": until, "kill": False}]
+    if scope == "leader-first":
+        return [{"members": [leader], "until": (plan.term_at + plan.kill_at) / 2, "kill": False}]
+    # The leader may be a shell that dies at once, and leaves the server to stop its own workers.
+    return [
+        {"members": [leader], "until": plan.kill_at, "kill": False},
+        {"members": None, "roots": True, "until": plan.kill_at, "kill": False},
+    ]
 
 
 def targets(entry: Signalled) -> list[NamedProcess]:

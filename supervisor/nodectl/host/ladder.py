@@ -154,7 +154,9 @@ def _members(wave: Wave, later: list[Wave], everyone: Callable[[], list[Process]
     if wave["members"] is not None:
         return _live(wave["members"])
     spared = {tuple(identity) for other in later for identity in other["members"] or ()}
-    return [process for process in everyone() if process.identity not in spared]
+    found = [process for process in everyone() if process.identity not in spared]
+    parents = {process.pid for process in found} if wave.get("roots") else ()
+    return [process for process in found if process.ppid not in parents]
 
 
 def _live(identities: list[Identity]) -> list[Process]:

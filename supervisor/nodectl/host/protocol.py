@@ -34,6 +34,8 @@ class Wave(TypedDict):
 
     members: list[Identity] | None
     """None stands for every process that no later wave names."""
+    roots: NotRequired[bool]
+    """Whether, of those, a process is left out for as long as its parent is one of them."""
     until: float
     """When the next wave begins at the latest."""
     within: NotRequired[float]
