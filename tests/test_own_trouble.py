@@ -1,5 +1,6 @@
 """nodectl's own trouble never counts against a service, and never keeps a node from stopping."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import urllib.request
+from unittest.mock import Mock
 
 import grpc
 import psutil
@@ -33,9 +35,12 @@ from nodectl.core.events import Reloaded, Report
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
-from nodectl.core.run import Run, report
+from nodectl.core.run import Member, Run, report
 from nodectl.core.service import Phase
 from nodectl.core.spec import Hooks, Probe, ServiceSpec, Stop, Timing
+from nodectl.engine import process_probe, processes
+from nodectl.engine.shortage import HinderedError
+from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import CANNOT_START
 from nodectl.store import files, spare
@@ -180,6 +185,29 @@ def test_a_probe_or_a_look_at_a_master_that_gets_no_descriptor_has_no_result(nod
     assert after["pids"] == before["pids"]
     assert [s["pid"] for s in after["services"]] == [s["pid"] for s in before["services"]]
     (node.state / "nodectl.log").write_text("")  # gRPC may have logged a traceback of its own.
+
+
+@pytest.mark.slow
+def test_the_first_probe_of_its_kind_may_find_no_descriptor_to_load_its_code(node):
+    node.start(one={"command": SLEEP, "live": {"process": "sleep", "interval": 2, "failures": 1}})
+    before = node.status()["pids"]
+    with no_descriptors(before["daemon"]):
+        wait_for(lambda: node.events("warning"))
+    assert (node.status()["pids"], node.service("one")["restarts"]) == (before, 0)
+
+
+def test_a_process_probe_has_no_result_if_it_could_not_see_every_process():
+    def briefly_short():
+        with no_descriptors(0):
+            return [processes.member(p) for p in [procfs.read(os.getpid())] if p]
+
+    def in_disk_sleep():
+        return [Member(7, 1, 1, ["[engine]"], readable=False)]
+
+    for members, why in ((briefly_short, "no free descriptor"), (in_disk_sleep, "of pid 7")):
+        context = Mock(state=Run(), members=members)
+        with pytest.raises(HinderedError, match=why):
+            asyncio.run(process_probe.probe(context, "live", "pytest", 10))
 
 
 @pytest.mark.parametrize("role", ["launcher", "warden"])

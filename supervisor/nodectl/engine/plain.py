@@ -98,12 +98,12 @@ class PlainDriver:
         if probe.kind == "notify":
             return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
         if probe.kind == "process":
-            from nodectl.engine import process_probe  # Few nodes need its library.
-
+            with shortage.importing():
+                from nodectl.engine import process_probe  # Few nodes need its library.
             fault = await process_probe.probe(context, name, probe.target[0], timeout)
             return fault, time.monotonic()
-        from nodectl.engine import network_probes  # No launch is to wait for gRPC to load.
-
+        with shortage.importing():
+            from nodectl.engine import network_probes  # No launch is to wait for gRPC to load.
         deadline = time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):

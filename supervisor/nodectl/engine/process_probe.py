@@ -1,7 +1,6 @@
 """The `process` probe: whether one of a run's own processes has a matching command line."""
 
 import asyncio
-import time
 
 from msgspec.structs import replace
 
@@ -21,7 +20,6 @@ async def probe(context: RunContext, name: str, pattern: str, timeout: float) ->
     except TimeoutError:
         raise HinderedError("the run's command lines could not be read in time") from None
     if found is None:
-        shortage.check_failure(time.monotonic())
         return f'none of its processes matches "{pattern}"'
     context.save(replace(context.state, matched={**context.state.matched, name: found.identity}))
     return None
@@ -32,7 +30,12 @@ def _find(context: RunContext, pattern: str, earlier: tuple[int, int] | None) ->
     known = context.find(earlier) if earlier else None
     if known and (not known.readable or _matches(pattern, known)):
         return known
-    return next((process for process in context.members() if _matches(pattern, process)), None)
+    members = context.members()
+    found = next((process for process in members if _matches(pattern, process)), None)
+    hidden = [process.pid for process in members if not process.readable]
+    if hidden and context.service.ready and not (found or earlier):
+        raise HinderedError(f"the command line of pid {hidden[0]} cannot be read")
+    return found
 
 
 def _matches(pattern: str, process: Member) -> bool:

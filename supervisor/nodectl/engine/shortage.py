@@ -5,8 +5,10 @@ import contextlib
 import errno
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+from nodectl.host import procfs
 
 T = TypeVar("T")
 
@@ -28,10 +30,23 @@ def check_error(error: BaseException) -> None:
 
 async def in_thread(read: Callable[[], T]) -> T:
     """Read from /proc away from the loop. Raises `HinderedError` if that fails."""
+    refusals = procfs.refusals
     try:
-        return await asyncio.to_thread(read)
+        found = await asyncio.to_thread(read)
     except OSError as error:
         raise HinderedError(f"the daemon cannot read /proc: {error.strerror}") from None
+    if procfs.refusals != refusals:
+        raise HinderedError("the daemon cannot read /proc: it has no free descriptor")
+    return found
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Raise `HinderedError` if a late import fails, as it does without a free descriptor."""
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        raise HinderedError(f"the daemon cannot load a module: {error}") from None
 
 
 def check_failure(deadline: float) -> None:

@@ -18,6 +18,8 @@ LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 SHORTAGES = (errno.EMFILE, errno.ENFILE)
 _MOST_RELISTINGS = 20
 _PATIENT: set[int] = set()
+refusals = 0
+"""How many reads have lacked a descriptor. To each of them, a process seemed to be gone."""
 
 T = TypeVar("T")
 
@@ -58,10 +60,12 @@ def patience() -> Iterator[None]:
 
 
 def _open(opener: Callable[..., T], *arguments: object) -> T:
+    global refusals  # noqa: PLW0603
     while True:
         try:
             return opener(*arguments)
         except OSError as error:
+            refusals += error.errno in SHORTAGES
             if error.errno not in SHORTAGES or os.getpid() not in _PATIENT:
                 raise
         linux.raise_file_limit()
