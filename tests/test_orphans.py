@@ -151,6 +151,16 @@ def test_an_orphan_is_abandoned_with_its_actor_or_its_job(
     assert found[30] == found[31] == Lineage("orphan", owner, abandoned, not abandoned)
 
 
+@pytest.mark.parametrize("owner", [TASK, Owner("train", "02000000")])
+def test_a_job_keeps_its_orphans_while_a_detached_actor_of_it_lives(owner):
+    def verdict(job_id):
+        marks = {25: Owner("train", job_id, "Replica", worker=25), 30: owner}
+        actor = process(25, RAYLET, "ray::Replica")
+        return judged(actor, process(30), marks=marks, ended=["02000000", "03000000"])[30]
+
+    assert (verdict("02000000").spared, verdict("03000000").abandoned) == (True, True)
+
+
 def test_an_orphan_of_a_jobs_command_is_spared_while_that_runs():
     job = [process(WORKER, RAYLET, "ray::JobSupervisor"), process(21, WORKER)]
     marks = {WORKER: Owner("01000000", "01000000", "JobSupervisor", None, WORKER), 21: COMMAND}
@@ -194,6 +204,7 @@ def test_rays_own_processes_are_no_orphans():
         process(7),  # What a wrapper around `ray start` began.
         process(30, pgid=5),  # A component's daemon.
         Member(31, 31, 1, ["/bin/sh", "-c", "while kill -s 0 9; do sleep 1; done"], 31),
+        process(32, argv="ssh: /tmp/ray_ssh_63a9f0ea7b/c21f969b5f/5d41402abc [mux]"),
         process(19, argv="conmon"),
         process(WORKER, 19, "ray::Engine"),
         marks={WORKER: ACTOR},

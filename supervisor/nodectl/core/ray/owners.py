@@ -68,7 +68,7 @@ def orphans(
     def is_rays(process: Member) -> bool:
         if process.identity in identities or process.pid in above_workers:
             return True
-        if process.started < raylet_began or roles.is_job_watcher(process.argv):
+        if process.started < raylet_began or roles.is_detached_helper(process.argv):
             return True
         if process.pid in owned or marks.get(process.pid, Marks()).of_raylet:
             return False
@@ -92,6 +92,11 @@ def lineages(
     started = {p.pid: p.started for p in members}
     parented = [p for p in members if p.pid not in orphaned]
     running = {owned[p.pid].job for p in parented if p.pid in owned and is_command(owned[p.pid])}
+    # A detached actor outlives its job's driver, and may use whatever its job's workers started.
+    has_workers = {
+        owned[p.pid].job_id for p in parented if p.pid in owned and role[p.pid] == "worker"
+    }
+    ended = set(ended_jobs) - has_workers
 
     def is_at_work(process: Member) -> bool:
         if role[process.pid] != "worker":
@@ -109,7 +114,7 @@ def lineages(
             return True
         if owner.actor:
             return False
-        return owner.job in running or bool(owner.job_id and owner.job_id not in ended_jobs)
+        return owner.job in running or bool(owner.job_id and owner.job_id not in ended)
 
     found: dict[int, Lineage] = {}
     for process in members:

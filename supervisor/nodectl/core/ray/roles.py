@@ -26,6 +26,7 @@ _AGENTS = {
 }
 _WORKER_MARKS = ("/default_worker.py", "/setup_worker.py")
 _JOB_WATCHER = "while kill -s 0"
+_SSH_MASTER = "ssh: /tmp/ray_ssh_"
 
 
 def component(argv: Sequence[str]) -> str | None:
@@ -61,9 +62,13 @@ def is_daemon(argv: Sequence[str]) -> bool:
     return role == "client-server" or bool(role and "/ray/" in " ".join(argv[:4]))
 
 
-def is_job_watcher(argv: Sequence[str]) -> bool:
-    """Return whether this is the loop with which Ray ends a job whose supervisor has died."""
-    return any(word.startswith(_JOB_WATCHER) for word in argv[:3])
+def is_detached_helper(argv: Sequence[str]) -> bool:
+    """Return whether this is a process that Ray means to outlive its parent.
+
+    One is the loop that ends a job whose supervisor has died. The other is the shared SSH
+    connection through which the autoscaler sets up a node.
+    """
+    return any(word.startswith((_JOB_WATCHER, _SSH_MASTER)) for word in argv[:3])
 
 
 def looks_like_ray(argv: Sequence[str]) -> bool:
