@@ -257,8 +257,24 @@ def ended(exit_type, detail="Worker unexpectedly exits with a connection error c
     ],
 )
 def test_the_cause_of_a_death(entry, status, oom_kill, errors, expected):
-    verdict = deaths.judge(entry, status, oom_kill, errors)
+    verdict = deaths.judge(entry, status, oom_kill, deaths.crash_signal(errors, 7))
     assert (verdict and (verdict.cause, verdict.signal, verdict.code)) == expected
+
+
+def crash_report(name, pid, function):
+    line = f"*** {name} received at time=1798277138 on cpu 1 ***\n"
+    logged = f"[2030-01-31 14:00:03,342 E {pid} 7] logging.cc:496: {line}"
+    stack = "".join(f'  File "job.py", line 1 in {word}\n' for word in [function, *["outer"] * 20])
+    return f"{line}{logged}Fatal Python error: {name}\n\nStack (most recent call first):\n{stack}"
+
+
+def test_the_crash_of_a_workers_fork_is_not_the_workers():
+    of_fork, own = crash_report("SIGBUS", 8, "load"), crash_report("SIGSEGV", 7, "train")
+    assert deaths.crash_signal(of_fork, 7) is None
+    assert deaths.last_output("", f"{of_fork}went on\n", crashed=False)[-1] == "went on"
+    for errors in (of_fork + own, own + of_fork, of_fork + own.partition("\n")[0]):
+        assert deaths.crash_signal(errors, 7) == "SIGSEGV"
+    assert '  File "job.py", line 1 in train' in deaths.last_output("", of_fork + own, crashed=True)
 
 
 @pytest.mark.parametrize(

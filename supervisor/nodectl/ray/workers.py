@@ -133,7 +133,8 @@ class Workers:
             return out, err, owners.worker_owner(files)
 
         out, err, owner = await owners.off_loop(read)
-        if not (verdict := deaths.judge(entry, status, oom, err)):
+        crash = deaths.crash_signal(err, files.pid)
+        if not (verdict := deaths.judge(entry, status, oom, crash)):
             return None
         if verdict.may_be_raylets and await self._was_dismissed(files):
             return None
@@ -144,6 +145,6 @@ class Workers:
             signal=verdict.signal,
             code=verdict.code,
             owner=await self._tracer.named(owner),
-            output=deaths.last_output(out, err),
+            output=deaths.last_output(out, err, crashed=bool(crash)),
             died_at=at,
         )

@@ -22,9 +22,11 @@ Cause = Literal["memory_monitor", "kernel_oom", "signal", "exit", "unknown"]
 
 _SYSTEM_ERROR, _OUT_OF_MEMORY = 0, 4
 """Of Ray's types of exit, those that neither Ray nor the user's code asked for."""
-_CRASH = re.compile(r"\*\*\* (SIG(?!TERM)[A-Z]+) received at time=")
+_CRASH = re.compile(
+    r"(?: (\d+) \d+\] logging\.cc:\d+: )?\*\*\* (SIG(?!TERM)[A-Z]+) received at time="
+)
 _CRASH_NOISE = re.compile(
-    r"^(?:Extension modules: |.* logging\.cc:\d+: \*\*\* SIG).*", re.MULTILINE
+    r"^(?:Extension modules: |.* logging\.cc:\d+: (?:\*\*\* SIG|PC: @)).*", re.MULTILINE
 )
 _DISMISSED = re.compile(
     r"The leased worker (\w+) is killed because"
@@ -96,13 +98,25 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
         return replace(self, allowance=self.allowance.spent(now), untold=None)
 
 
+def crash_signal(errors: str, pid: int) -> str | None:
+    """Return the fatal signal that a worker reported at the end of its standard error.
+
+    A fork of the worker, such as a data loader, reports its own crash to the same file. Ray writes
+    each report twice, the second time with a PID, unless the process is killed in between.
+    """
+    reports: list[tuple[str, str]] = _CRASH.findall(errors)
+    own = [name for whose, name in reports if whose == str(pid)]
+    unsigned = [name for whose, name in reports[-1:] if not whose]
+    return next(iter(own + unsigned), None)
+
+
 def judge(
-    entry: WorkerEntry | None, status: int | None, oom_kill: bool, errors: str
+    entry: WorkerEntry | None, status: int | None, oom_kill: bool, crash: str | None
 ) -> Verdict | None:
     """Return why a worker died, or None if it was meant to end, or may have been.
 
     `status` is its exit code, or the negative of its signal. `oom_kill` says that the kernel has
-    just killed something for lack of memory, and `errors` is the end of its standard error.
+    just killed something for lack of memory, and `crash` is the signal that it reported itself.
     """
     reported = entry if entry and not entry.alive else None
     if reported and reported.exit_type == _OUT_OF_MEMORY:
@@ -115,8 +129,8 @@ def judge(
         return None
     # The raylet sends SIGTERM and SIGKILL to a worker that has disconnected and is still exiting.
     # So what the worker said of itself counts before its status.
-    if crash := _CRASH.search(errors):
-        return _of_signal(crash[1])
+    if crash:
+        return _of_signal(crash)
     if reported and "receives a SIGTERM" in reported.detail:
         return _of_signal("SIGTERM")
     if reported and (told := _CODE.search(reported.detail)):
@@ -147,10 +161,12 @@ def _of_status(status: int) -> Verdict:
     return Verdict("exit", f"exited with code {status}", code=status)
 
 
-def last_output(out: str, errors: str) -> list[str]:
+def last_output(out: str, errors: str, crashed: bool) -> list[str]:
     """Return a worker's last lines, given the ends of its standard output and error."""
-    errors, fatal, stack = _CRASH_NOISE.sub("", errors).partition("Fatal Python error")
+    errors, stack = _CRASH_NOISE.sub("", errors), ""
+    if crashed and (at := errors.rfind("Fatal Python error")) >= 0:
+        errors, stack = errors[:at], errors[at:]
     said = [output.last_words(worker_logs.without_notes(content)) for content in (out, errors)]
     # Python lists the innermost frames first.
-    frames = text.last_lines("\n".join((fatal + stack).split("\n")[: _LINES + 3]))
+    frames = text.last_lines("\n".join(stack.split("\n")[: _LINES + 3]))
     return [*said[0][-_LINES:], *said[1][-_LINES:], *frames]
