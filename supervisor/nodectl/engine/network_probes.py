@@ -19,6 +19,9 @@ GRPC_OPTIONS = (
     # So that a new channel does not inherit the failures and the backoff of an earlier one.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", 256 << 20),
+    # A fixed window. The pings that size one would be a quarter of the cost of each check.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
 )
 
 
