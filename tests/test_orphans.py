@@ -98,6 +98,11 @@ def test_a_bad_policy_is_named(node, table, message):
     assert message in line
 
 
+def test_a_grace_time_that_nothing_uses_is_warned_of(node):
+    node.configure(one={"command": SLEEP, "orphan_grace": 5})
+    assert 'orphan_grace: has no effect without orphans = "stop"' in node("check").stdout
+
+
 def test_ps_shows_age_and_logs_takes_a_pid_of_ours_alone(node):
     node.start(one=shell("echo hello; exec sleep 300"))
     [process] = node.json("ps")
@@ -107,6 +112,8 @@ def test_ps_shows_age_and_logs_takes_a_pid_of_ours_alone(node):
     with running(*SLEEP) as stranger:
         refused = node("logs", "--pid", stranger.pid, code=2)
     assert f"pid {stranger.pid} is no process of default" in refused.stderr
+    refused = node("logs", "--pid", node.status()["pids"]["daemon"], code=2)
+    assert f"is nodectl's daemon: see {node.state}/nodectl.log" in refused.stderr
 
 
 # Ray's rules. Each PID is also the process's start time, and the keeper is PID 1.

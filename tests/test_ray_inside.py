@@ -176,6 +176,7 @@ def test_deaths_are_explained_and_a_finished_jobs_orphans_are_swept(node):
     assert "nodectl's stop ended the running job runs-on" in node("why").stdout
     assert "reading with token=*** \n" in node("logs", "--pid", crashed).stdout
     assert "(raylet)" in node("logs", "ray.raylet").stdout
+    assert '(did you mean "ray.raylet"?)' in node("logs", "raylet", code=2).stderr
     assert node("logs", "ray.gcs", "-n", "0").stdout == ""
     for role in ("gcs", "dashboard", "autoscaler", "agent"):
         assert node("logs", f"ray.{role}").stdout
@@ -200,7 +201,8 @@ def test_rays_logs_are_followed_with_the_node_down_and_bad_input_is_named(node):
     (logs / "old" / f"worker-{'a' * 56}-01000000-99999999.out").write_text(":job_id:1\nmoved\n")
     assert node("logs", "--pid", 99999999).stdout == "moved\n"
     for words, code, message in [
-        (["ray.raylett"], 2, 'Ray has no role "raylett" (did you mean "ray.raylet"?)'),
+        (["ray.raylett"], 2, 'Ray has no role "raylett" (did you mean "raylet"?)'),
+        (["ray.plasma"], 2, 'Ray has no role "plasma" (there are raylet, gcs, '),
         (["ray.worker"], 2, "use `logs --pid`"),
         (["ray.gcs"], 1, "ray.gcs has no log on this node"),
         (["ray.raylet", "--since", "1m"], 2, "are for services"),

@@ -52,11 +52,14 @@ def logs(
         if not (service := ray_logs.show(folder, services, pid, follow, lines, timed)):
             return
         services = (service,)
-    known = past.known_services(folder)
+    known, roles = past.known_services(folder), list[str]()
     if not set(services) <= names.with_groups(known):
+        from nodectl.lifecycle.ray_logs import ROLES
+
         # A service that never wrote anything has no log, but the history knows it.
         known = past.known_services(folder, history.read(folder.events))
-    chosen = names.choose(services, known)
+        roles = ROLES if "ray" in known else []
+    chosen = names.choose(services, known, roles)
     labelled = len(chosen) != 1 or not services
     streams = {name: _Stream(Log(folder.logs, name), labelled, timestamps) for name in chosen}
     for stream in streams.values():

@@ -20,7 +20,12 @@ def read(node: Table, scope: Scope) -> Reactions:
 
 
 def _section(node: Table, key: str, needs: str) -> Table:
-    source = node.table(key)
+    def mapping(value: object) -> dict[str, object]:
+        if isinstance(value, str | list):
+            raise ValueError(f"must be a table (write {key} = {{ {needs} = … }})")
+        return table.mapping(value)
+
+    source = node.table(key, mapping)
     if isinstance(node.data.get(key), dict) and needs not in source.data:
         source.fault("", f'needs a "{needs}"')
     return source

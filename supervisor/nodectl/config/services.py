@@ -95,8 +95,10 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
         start_timeout=source.get("start_timeout", scope.expanded(table.positive)),
         autostart=source.get("autostart", scope.expanded(table.boolean), True),
     )
-    grace = source.get("orphan_grace", scope.expanded(units.duration), spec.orphan_grace)
-    spec = replace(spec, orphan_grace=grace)
+    if (grace := source.get("orphan_grace", scope.expanded(units.duration))) is not None:
+        spec = replace(spec, orphan_grace=grace)
+        if spec.orphans != "stop":
+            source.warn("orphan_grace", 'has no effect without orphans = "stop"')
     if essential and not spec.required:
         source.fault("required", "an essential service cannot be optional")
     return spec

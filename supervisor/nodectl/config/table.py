@@ -148,11 +148,11 @@ class Table:
             self.fault(key, str(error))
             return default
 
-    def table(self, key: str) -> "Table":
+    def table(self, key: str, parse: Callable[[Any], dict[str, Any]] | None = None) -> "Table":
         """The table under `key`. It is empty if the key is missing."""
         if key not in self._tables:
             path = f"{self._path}.{key}" if self._path else key
-            data = self.get(key, mapping, {})
+            data = self.get(key, parse or mapping, {})
             self._tables[key] = Table(data, self._file, path, self._faults, self.notes)
         return self._tables[key]
 

@@ -17,12 +17,15 @@ def is_named(instance: str, words: Collection[str]) -> bool:
     return instance in words or instance.partition(".")[0] in words
 
 
-def choose(words: Collection[str], instances: list[str]) -> list[str]:
-    """The instances that these names stand for, or all with no names. An unknown name raises."""
+def choose(words: Collection[str], instances: list[str], others: Iterable[str] = ()) -> list[str]:
+    """The instances that these names stand for, or all with no names.
+
+    An unknown name raises. The message may suggest one of `others`, which the command also takes.
+    """
     known = with_groups(instances)
     for word in words:
         if word not in known:
-            raise NodectlError(text.no_such_service(word, known), 2)
+            raise NodectlError(text.no_such_service(word, [*known, *others]), 2)
     return [name for name in instances if not words or is_named(name, words)]
 
 

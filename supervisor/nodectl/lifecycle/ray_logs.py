@@ -30,6 +30,7 @@ _STEMS = {
     "agent": ["dashboard_agent", "runtime_env_agent"],
 }
 """The usual names, for a role whose files were not seen: it may have died as it started."""
+ROLES = [f"ray.{role}" for role in _STEMS]
 _MANY = ("worker", "driver", "subprocess", "orphan")
 _BLOCK = 1 << 16
 _LONGEST_LINE = 1 << 20
@@ -37,7 +38,10 @@ _LONGEST_LINE = 1 << 20
 
 def _sessions(folder: Folder) -> list[Session]:
     if not (found := leftovers.recorded(folder)):
-        raise NodectlError(f"{folder.name} has no session of Ray (see `nodectl logs ray`)")
+        raise NodectlError(
+            f"{folder.name} has no session of Ray: its folder was removed, or Ray has not started"
+            " (if it failed to, see `nodectl logs ray`)"
+        )
     return found
 
 
@@ -49,8 +53,7 @@ def of_role(folder: Folder, word: str) -> list[str]:
             f"each {role} has its own log: use `logs --pid`, with a PID from `ps`", 2
         )
     if role not in _STEMS:
-        roles = [f"ray.{role}" for role in _STEMS]
-        hint = text.suggest(word, roles) or f" (there are {', '.join(roles)})"
+        hint = text.suggest(role, _STEMS) or f" (there are {', '.join(_STEMS)})"
         raise NodectlError(text.printable(f'Ray has no role "{role}"{hint}'), 2)
     session = _sessions(folder)[0]
     usual = [
@@ -65,11 +68,15 @@ def of_role(folder: Folder, word: str) -> list[str]:
 
 
 def running(folder: Folder, pid: int) -> Process | None:
-    """Return the row of one of the node's live processes."""
-    with contextlib.suppress(NotRunningError):
-        rows = Connection(folder).processes(own=False)
-        return next((row for row in rows if row["pid"] == pid), None)
-    return None
+    """Return the row of a live process of one of the node's services."""
+    try:
+        rows = Connection(folder).processes(own=True)
+    except NotRunningError:
+        return None
+    found = next((row for row in rows if row["pid"] == pid), None)
+    if found and (found["role"] == "keeper" or not found["service"]):
+        raise NodectlError(f"pid {pid} is nodectl's {found['role']}: see {folder.own_log}", 2)
+    return found
 
 
 def of_pid(folder: Folder, pid: int, process: Process | None) -> list[str]:
@@ -90,7 +97,9 @@ def of_pid(folder: Folder, pid: int, process: Process | None) -> list[str]:
             if role == "agent":
                 return of_role(folder, "ray.agent")
             raise NodectlError(f"pid {pid} ({role}) writes to no log of Ray's")
-    raise NodectlError(f"pid {pid} is no process of {folder.name}, and no worker that it had", 2)
+    raise NodectlError(
+        f"pid {pid} is no process of {folder.name}, and no worker with that PID has left a log", 2
+    )
 
 
 def _named_after(pid: int, session: Session) -> list[str]:

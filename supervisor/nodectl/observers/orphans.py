@@ -175,7 +175,7 @@ def _tell(runner: Runner, abandoned_by: float, may_record: Callable[[], bool]) -
     if context.service.spec.orphans == "keep" or not untold or not may_record():
         return
     if found := tracing.describe(runner, untold):
-        first, more = found[0], f", and so have {len(found) - 1} more" if found[1:] else ""
+        first, more = found[0], f", along with {len(found) - 1} more" if found[1:] else ""
         command = text.shorten(first.command, 60)
         message = f"pid {first.pid} ({command}) has outlived {first.owner or 'its parent'}{more}"
         context.record("orphan", message, history.Orphans(len(found), found[: tracing.MOST_NAMED]))
