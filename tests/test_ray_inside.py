@@ -12,12 +12,12 @@ import pytest
 import rays
 from harness import SLEEP, is_alive, kill, running, wait_for
 from nodectl.core.orphans import Owner
-from nodectl.core.ray import deaths
+from nodectl.core.ray import deaths, worker_logs
 from nodectl.core.ray.deaths import Death, Ledger, WorkerEntry
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.lifecycle.ray_logs import Tail
-from nodectl.ray import kernel, leftovers
+from nodectl.ray import kernel, leftovers, owners
 
 # Ray's monitor is the real one, but it reads this, so that no other load can set it off.
 MEMINFO = "MemTotal: 4000000 kB\nMemFree: {0:8} kB\nMemAvailable: {0:8} kB\n" + "".join(
@@ -277,6 +277,18 @@ def test_the_crash_of_a_workers_fork_is_not_the_workers():
     for errors in (of_fork + own, own + of_fork, of_fork + own.partition("\n")[0]):
         assert deaths.crash_signal(errors, 7) == "SIGSEGV"
     assert '  File "job.py", line 1 in train' in deaths.last_output("", of_fork + own, crashed=True)
+
+
+def test_a_crash_leaves_room_for_the_workers_own_words():
+    frames = "".join(f"    @ {0x53ACBC + n:#18x}  (unknown)  PyObject_Call\n" for n in range(20))
+    assert deaths.last_output("", f"out of range\n{frames}", crashed=True) == ["out of range"]
+
+
+def test_a_worker_that_became_an_actor_after_many_tasks_is_known_as_that(folder):
+    path = folder / f"worker-{'a' * 56}-ffffffff-7.err"
+    path.write_text(":job_id:01000000\n" + ":task_name:load\n" * 5000 + ":actor_name:Engine\n")
+    owner = owners.worker_owner(worker_logs.output(str(path)))
+    assert str(owner) == "actor Engine of job 01000000"
 
 
 @pytest.mark.parametrize(

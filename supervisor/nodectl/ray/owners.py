@@ -48,9 +48,9 @@ def ends_of(path: str, most: int = _ENDS) -> tuple[str, str]:
 
 def worker_owner(files: worker_logs.Output) -> Owner:
     head, tail = ends_of(f"{files.stem}.err")
-    # Ray names the job and the actor once, and a task each time: only the last is of use.
-    task = worker_logs.owner(files, tail).task
-    return replace(worker_logs.owner(files, head.rpartition("\n")[0]), task=task)
+    # Ray names the job once and a task each time. A worker may become an actor after many tasks.
+    first, last = (worker_logs.owner(files, part) for part in (head.rpartition("\n")[0], tail))
+    return replace(first, actor=last.actor or first.actor, task=last.task)
 
 
 def open_files(pid: int, fds: Collection[int | str] = (1, 2)) -> Iterator[str]:

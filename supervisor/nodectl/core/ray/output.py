@@ -20,7 +20,7 @@ _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.+)")
 _TRACEBACK = ("  ", "Traceback (", "During handling of", "The above exception")
 _FRAME = re.compile(
     r"(?!\[).*(?:\*\*\* StackTrace Information|\) \[0x[0-9a-f]+\])"  # Below a failed check.
-    r"|.*   @ .{0,8}(?:0x|\.\.\.)"  # After a fatal signal, also as lines of the log.
+    r"|.*   @ .{0,16}(?:0x|\.\.\.)"  # After a fatal signal, also as lines of the log.
 )
 # Ray calls every failed check its own bug, even one for a server that is away.
 _APOLOGY = re.compile(r" An unexpected system state has occurred\..{0,200}? to fix it\.")
