@@ -698,14 +698,17 @@ def test_check_reports_every_fault_at_once(node):
 
 
 def test_check_shows_the_start_order_and_the_longest_stop(node):
+    manual = {"autostart": False}
     node.configure(
         api={"command": "./built-later --token s3cr3t", "after": ["db"], "replicas": 2},
-        db={"command": "true", "stop": {"drain": "true", "drain_timeout": "1m"}},
+        db={"command": "true", "stop": {"drain": "true", "drain_timeout": "1m"}, **manual},
         cache=["true"],
+        debug={"command": "true", **manual},
     )
     assert node("check").stdout.splitlines() == [
         f"{node.config}: ok",
         "start order:   cache, db → api (2)",
+        "only by name:  debug",
         "longest stop:  1m21s until the last SIGKILL",
         f"warning: api.command: there is no program {node.folder}/built-later, as yet",
     ]

@@ -110,3 +110,8 @@ def test_a_service_without_autostart_runs_only_when_named_or_needed(node):
     assert running() == ["db", "api", "debug"]
     node("stop", "debug")
     assert running() == ["db", "api"]
+    node.configure(**services, extra=manual, lifted=manual)
+    node("reload")
+    node.configure(**services, extra=manual, lifted=SLEEP, new={"command": SLEEP, "after": "extra"})
+    node("reload")
+    assert running() == ["db", "api", "extra", "lifted", "new"]

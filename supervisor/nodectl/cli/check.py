@@ -37,7 +37,8 @@ def check(as_json: bool) -> int:
         render.say_json({"config": invocation.config, "faults": str(error).splitlines()})
         return error.code
     specs = node.services
-    stages = order.stages(order.graph(specs))
+    started = set(order.at_start(specs))
+    stages = order.stages(order.graph(spec for spec in specs if spec.name in started))
     longest = order.longest_stop(specs)
     missing = {spec.group: services.missing(spec, invocation.env) for spec in specs}
     warnings += [
@@ -73,11 +74,14 @@ def check(as_json: bool) -> int:
         return 0
     counts = collections.Counter(spec.group for spec in specs)
     names = {group: f"{group} ({count})" if count > 1 else group for group, count in counts.items()}
+    shown_order = " → ".join(", ".join(names[group] for group in stage) for stage in stages)
+    manual = dict.fromkeys(names[spec.group] for spec in specs if spec.name not in started)
     render.say(
         text.printable(f"{invocation.config}: ok")
         if invocation.config
         else "no config: `start` gives a private Ray head",
-        f"start order:   {' → '.join(', '.join(names[g] for g in stage) for stage in stages)}",
+        f"start order:   {shown_order or 'none'}",
+        *([f"only by name:  {', '.join(manual)}"] if manual else []),
         f"longest stop:  {text.duration(longest)} until the last SIGKILL",
         *(text.printable(f"warning: {warning}") for warning in warnings),
     )

@@ -226,13 +226,7 @@ class _Turn:
     def reload(self, specs: Sequence[ServiceSpec], request: StopRequest) -> None:
         difference = compare(self.node, specs)
         wanted = [name for name in difference.restarted if self.services[name].wanted]
-        present = [service for service in self.services.values() if not service.retired]
-        active = {s.spec.group for s in present if s.wanted}
-        at_rest = {s.spec.group for s in present} - active
-        added = set(difference.added)
-        starting = [s.name for s in specs if s.group in active or s.autostart]
-        needed = set(order.with_needs(specs, starting)) & added
-        fresh = [spec.name for spec in specs if spec.name in needed and spec.group not in at_rest]
+        fresh = _first_starts(self.node, specs)
         for name in difference.removed:
             self.services[name] = replace(self.services[name], retired=True)
         self.stop([*difference.removed, *difference.restarted], request)
@@ -277,6 +271,20 @@ class _Turn:
             needed = order.needed_by(busy, self.graph())
             self.tell_each([s.name for s in stopping if s.group not in needed], e.Unblocked())
         self.any_blocked = any(s.awaits_start or s.awaits_stop for s in self.services.values())
+
+
+def _first_starts(node: Node, specs: Sequence[ServiceSpec]) -> list[str]:
+    """Return the new instances that a reload starts.
+
+    A service that has never run for want of `autostart` counts as new.
+    """
+    present = [service for service in node.services.values() if not service.retired]
+    active = {s.spec.group for s in present if s.wanted}
+    at_rest = {s.spec.group for s in present if s.spec.autostart or s.number} - active
+    old = {s.spec.name for s in present if s.spec.group in active}
+    free = [spec for spec in specs if spec.group not in at_rest]
+    starting = [spec.name for spec in free if spec.group in active or spec.autostart]
+    return [name for name in order.with_needs(free, starting) if name not in old]
 
 
 def _blocking_facts(service: Service) -> tuple[bool, ...]:

@@ -122,6 +122,11 @@ def with_needs(specs: Collection[ServiceSpec], names: Iterable[str]) -> list[str
     return [spec.name for spec in specs if spec.name in named or spec.group in needed]
 
 
+def at_start(specs: Collection[ServiceSpec]) -> list[str]:
+    """Return the instances that start with the node, if none is named."""
+    return with_needs(specs, [spec.name for spec in specs if spec.autostart])
+
+
 def plan(
     specs: Collection[ServiceSpec],
     after: Graph,

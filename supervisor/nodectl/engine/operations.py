@@ -272,7 +272,9 @@ class Operations:
         self, changes: Changes, earlier: dict[str, int], timeout: float | None
     ) -> Result:
         engine = self.engine
-        touched = [s for s in self._services([*changes.added, *changes.restarted]) if s.wanted]
+        first = [name for name in changes.updated if earlier.get(name) == 0]
+        named = [*changes.added, *changes.restarted, *first]
+        touched = [service for service in self._services(named) if service.wanted]
         required = [s.spec.name for s in touched if (s.successor or s.spec).required]
         result = await self._await_replaced(Awaited(required, earlier), timeout)
         if timeout is None or result.code:

@@ -165,8 +165,8 @@ class LockedNode:
             self._notify(f"warning: {warning}")
         self._folder.try_special_files()
         named = names.choose(services, [service.name for service in spec.services])
-        automatic = [service.name for service in spec.services if service.autostart]
-        wanted = order.with_needs(spec.services, named if services else automatic)
+        every = spec.services
+        wanted = order.with_needs(every, named) if services else order.at_start(every)
         http = self._descriptors.enter_context(_listen(spec.http, "http"))
         _listen(spec.grpc, "grpc").close()
         cgroup = note = self._old_cgroup()
