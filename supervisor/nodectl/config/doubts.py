@@ -1,9 +1,8 @@
-"""Finds text that is valid in a config, but was probably written for a shell or for supervisord.
+"""Finds text that is valid in a config, but was probably written for a shell or another supervisor.
 
 These are warnings and not faults, since a program may be meant to get the text as it is.
 """
 
-import os
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,8 +12,9 @@ from nodectl.core import text
 
 _COMMANDS = ("command", "executable", "exec", "drain", "before_start", "after_stop")
 """The last part of each key whose value is a command."""
-_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _DOLLAR = re.compile(r"\$\$\$\$|\$\$|\$\{[^}]*\}?|\$([A-Za-z_]\w*)", re.ASCII)
+_SUBSTITUTION = re.compile(r"(?<!\$)\$\(.+\)")
+_MAINPID = "MAINPID"
 _FOR_THE_SHELL = re.compile(r"[\w{(?@*#!-]")
 _SUPERVISORD = re.compile(r"%\((?:ENV_(\w+)|(program_name|process_num|here))\)\d*[sd]")
 _OURS = {
@@ -38,6 +38,8 @@ def in_table(data: Mapping[str, Any], known: Container[str]) -> Iterator[tuple[s
         last = key.rpartition(".")[2]
         is_command = last in _COMMANDS and not key.startswith("env.")
         found = [doubt for word in words for doubt in _of_supervisord(word)]
+        if is_command and any(re.search(rf"\$\{{?{_MAINPID}\b", word) for word in words):
+            found.append(f"${_MAINPID} is systemd's (write $NODECTL_PID, in a shell's script)")
         if not is_command:
             shown = words if key == "args" else [f"{last}={word}" for word in words]
             for name in _bare_names(words, shown, known):
@@ -67,10 +69,15 @@ def _leaves(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
 
 
 def _in_command(words: Sequence[str], known: Container[str]) -> Iterator[str]:
-    script = _script_index(words)
+    script = variables.script_index(words)
     others = [word for index, word in enumerate(words) if index != script]
     for name in _bare_names(others, others, known):
-        yield _not_expanded(name, f"write ${{{name}}}, or use a shell; $${name} keeps it")
+        if name != _MAINPID:
+            late = variables.is_set_late(name) and name not in known
+            way = "use a shell" if late else f"write ${{{name}}}, or use a shell"
+            yield _not_expanded(name, f"{way}; $${name} keeps it")
+    if any(map(_SUBSTITUTION.search, others)):
+        yield "$(…) is not run, since no shell reads it (use a shell; $$( keeps it)"
     if script is None:
         return
     for found in _DOLLAR.finditer(words[script]):
@@ -82,21 +89,6 @@ def _in_command(words: Sequence[str], known: Container[str]) -> Iterator[str]:
             )
         elif found[0] == "$$" and not _FOR_THE_SHELL.match(words[script], found.end()):
             yield "$$ reaches the shell as one dollar sign (write $$$$ for the shell's PID)"
-
-
-def _script_index(words: Sequence[str]) -> int | None:
-    """Return where the script is in a command such as `env A=1 bash -eo pipefail -c SCRIPT`."""
-    in_options = takes_script = False
-    for index, word in enumerate(words):
-        if in_options and word.startswith(("-", "+")):
-            takes_script |= "c" in word and not word.startswith("--")
-        elif in_options and re.fullmatch("[-+][A-Za-z]*[oO]", words[index - 1]):
-            continue
-        elif takes_script:
-            return index
-        else:
-            in_options = os.path.basename(word) in _SHELLS
-    return None
 
 
 def _bare_names(words: Sequence[str], shown: Sequence[str], known: Container[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nodectl.config import table
@@ -13,10 +13,23 @@ T = TypeVar("T")
 _REFERENCE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
 _BODY = re.compile(r"([A-Za-z_][\w.]*)(?::-(.*))?", re.DOTALL)
 _PASTED_SPACE = re.compile("[\xa0\u2007\u202f]")
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _LONGEST_VALUE = 1 << 17  # The kernel's limit for one argument or variable.
 _MOST_SUBSTITUTED = 1 << 21
+_SET_LATE = re.compile(
+    r"NODECTL_(RUN|PID|STOP_REASON|EXIT_[A-Z]+)|RAY_ADDRESS|NOTIFY_SOCKET|WATCHDOG_USEC"
+)
 STAND_IN = "1"
 """The value of a variable that has a fault, so that its uses are not reported as well."""
+
+
+class UnknownReferenceError(ValueError):
+    """A `${…}` that nodectl cannot fill in, although a shell might."""
+
+
+def is_set_late(name: str) -> bool:
+    """Whether nodectl sets this variable only at a launch, so that only a shell can fill it in."""
+    return bool(_SET_LATE.fullmatch(name))
 
 
 def is_name(name: str) -> bool:
@@ -70,7 +83,9 @@ class Scope:
             return "$"
         body = _BODY.fullmatch(reference[1])
         if not body or not reference[2] or "${" in reference[1]:
-            raise ValueError(f"{reference[0]} is neither ${{NAME}} nor ${{NAME:-default}}")
+            raise UnknownReferenceError(
+                f"{reference[0]} is neither ${{NAME}} nor ${{NAME:-default}}"
+            )
         name, default = body.groups()
         value = self.lookup(name)
         # Without a cap, a few variables that each double the one before would fill the memory.
@@ -82,7 +97,11 @@ class Scope:
         if value is None and name in self._begun:
             raise ValueError(f"${{{name}}} refers to itself, and has no earlier value")
         if value is None:
-            raise ValueError(f"${{{name}}} is not set (set it, or write ${{{name}:-default}})")
+            raise UnknownReferenceError(
+                f"${{{name}}} is not set until the launch (only a shell can fill it in)"
+                if is_set_late(name)
+                else f"${{{name}}} is not set (set it, or write ${{{name}:-default}})"
+            )
         return value
 
     def expanded(self, parse: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -108,7 +127,12 @@ class Scope:
 
     def command(self, value: object) -> tuple[str, ...]:
         """Parse a command that is run without a shell."""
-        words = self.words(value)
+        try:
+            words = self.words(value)
+        except UnknownReferenceError as error:
+            if script_index(split(value)) is None:
+                raise
+            raise ValueError(f"{error}; to leave it to the shell, write $${{ for ${{") from None
         if not words or not words[0]:
             raise ValueError("is empty")
         if isinstance(value, str) and (found := _shell_syntax(value)):
@@ -131,6 +155,21 @@ def split(value: object) -> list[str]:
     except ValueError as error:
         raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
     return [re.sub("\0", lambda _: hidden.pop(), word) for word in words]
+
+
+def script_index(words: Sequence[str]) -> int | None:
+    """Return where the script is in a command such as `env A=1 bash -eo pipefail -c SCRIPT`."""
+    in_options = takes_script = False
+    for index, word in enumerate(words):
+        if in_options and word.startswith(("-", "+")):
+            takes_script |= "c" in word and not word.startswith("--")
+        elif in_options and re.fullmatch("[-+][A-Za-z]*[oO]", words[index - 1]):
+            continue
+        elif takes_script:
+            return index
+        else:
+            in_options = os.path.basename(word) in _SHELLS
+    return None
 
 
 def _unquoted(command: str) -> str:
