@@ -137,6 +137,9 @@ def test_reload_names_what_still_runs_where_a_link_used_to_lead(node, deploy):
     assert warning.endswith("still running in the old folder: app (`nodectl restart app`)")
     assert "changed_files" not in node.client.restart("app")
     assert node.log("app").split() == ["1", "2"]
+    deploy(3, elsewhere)
+    node.client.restart("app")
+    assert "warnings" not in node.client.reload()
 
 
 @pytest.mark.parametrize("typed", [(), ("--head",)])

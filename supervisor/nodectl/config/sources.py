@@ -37,15 +37,30 @@ def _checksum_now(path: str) -> int | None:
 
 
 def left_behind(
-    config: str | None, then: Sources | None, now: Sources | None, kept: Iterable[ServiceSpec]
+    config: str | None,
+    then: Sources | None,
+    now: Sources | None,
+    kept: Iterable[tuple[ServiceSpec, int | None]],
 ) -> list[str]:
-    """Return a warning if a link has moved the config, and `kept` has runs in its old folder."""
+    """Return a warning if a link has moved the config, and runs are still in its old folder.
+
+    `kept` has the spec and the leader of each run that goes on.
+    """
     if not (config and then and now) or then.folder == now.folder:
         return []
     link = os.path.dirname(config)
-    names = [*dict.fromkeys(spec.group for spec in kept if find.is_within(spec.directory, link))]
+    linked = [(spec.group, pid) for spec, pid in kept if find.is_within(spec.directory, link)]
+    names = [*dict.fromkeys(group for group, pid in linked if not _works_in(pid, now.folder))]
     message = (
         f"{link} now leads to {now.folder}; still running in the old folder:"
         f" {text.listing(names)} (`nodectl restart {' '.join(names[:5])}`)"
     )
     return [text.printable(message)] if names else []
+
+
+def _works_in(pid: int | None, folder: str) -> bool:
+    """Return whether a process is known to be in the folder, as one launched since the move is."""
+    try:
+        return find.is_within(os.readlink(f"/proc/{pid}/cwd"), folder)
+    except OSError:
+        return False

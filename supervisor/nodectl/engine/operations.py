@@ -253,7 +253,8 @@ class Operations:
         changes = Changes(**difference, ignored=[f"node.{key}" for key in fixed])
         warnings += limits.unsettable(spec.services, launch.limits)
         ending = {*changes.restarted, *changes.removed}
-        kept = [s.spec for name, s in engine.node.services.items() if s.live and name not in ending]
+        live = [service for service in engine.node.services.values() if service.live]
+        kept = [(s.spec, s.pid) for s in live if s.spec.name not in ending]
         warnings += sources.left_behind(launch.invocation.config, engine.state.sources, read, kept)
         if dry_run:
             return Result(0, "nothing changed", changes=changes, warnings=warnings or None)
