@@ -441,6 +441,7 @@ def test_many_warnings_are_cut_short(config):
         (A.replace("1", "\\u0000"), "holds a NUL character"),
         (A.replace("1", "${A"), "${A is neither ${NAME} nor ${NAME:-default}"),
         (A.replace("1", "${A:-${B}}"), "is neither"),
+        (A + 'type = "forking"\npid_file = "a"\nreplicas = 3', "is the same for every replica"),
         (A + 'stop.drain = ["sh", "-c", "echo ${f}"]', "to the shell, write $${ for ${"),
         (A + 'stop.drain = ["sh", "-c", "echo ${f%.x}"]', "to the shell, write $${ for ${"),
         (A + 'stop.drain = "kill ${NODECTL_PID}"', "until the launch (only a shell can"),

@@ -104,6 +104,12 @@ def test_a_pid_file_is_believed_only_if_it_names_a_process_of_the_run(node):
         assert stranger.poll() is None
 
 
+def test_a_forking_service_that_stays_in_the_foreground_says_what_it_waits_for(node):
+    node.configure(one={"command": ["sleep", "300"], **FORKING})
+    node("start", "--no-wait")
+    node.wait("one", detail='waits for its first process to exit, since its type is "forking"')
+
+
 def test_a_run_goes_only_so_long_without_a_pid_file_that_names_its_master():
     spec = ServiceSpec("a", "a", ("a",), type="forking", pid_file="/a.pid")
     launch, late = Vacancy(100.0, None, False), 100.0 + masters.PID_FILE_PATIENCE

@@ -187,9 +187,12 @@ def _check_together(
 ) -> None:
     after = order.graph(spec for spec, _ in found)
     last = {spec.group for spec, _ in found if spec.essential and spec.type == "oneshot"}
+    pid_files = {spec.name: spec.pid_file for spec, _ in found}
     for spec, source in found:
         if spec.name not in (spec.group, f"{spec.group}.0"):
             continue
+        if spec.pid_file and spec.pid_file == pid_files.get(f"{spec.group}.1"):
+            source.fault("pid_file", "is the same for every replica (put ${NODECTL_REPLICA} in it)")
         for earlier in spec.after:
             key = "restart_with" if earlier in spec.restart_with else "after"
             if earlier not in after:

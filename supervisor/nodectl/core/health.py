@@ -86,8 +86,11 @@ def detail(node: Node, runs: Runs, service: Service) -> str:
         return f"waits for {text.listing([g for g in service.spec.after if g in unready])}"
     if service.awaits_stop:
         return "stops after the services that need it"
-    if service.phase is Phase.DRAINING and (run := runs.get(str(service.run))) and run.holding:
+    run = runs.get(str(service.run))
+    if service.phase is Phase.DRAINING and run and run.holding:
         return f"held by {run.holding}"
+    if service.serving and service.spec.type == "forking" and run and not run.detached:
+        return 'waits for its first process to exit, since its type is "forking"'
     return service.exit.cause if service.exit and service.exit.failed else service.why_not
 
 
