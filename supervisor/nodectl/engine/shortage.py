@@ -36,7 +36,7 @@ async def in_thread(read: Callable[[], T]) -> T:
     except OSError as error:
         raise HinderedError(f"the daemon cannot read /proc: {error.strerror}") from None
     if procfs.refusals != refusals:
-        raise HinderedError("the daemon cannot read /proc: it has no free descriptor")
+        raise HinderedError("the daemon has no free descriptor to read /proc")
     return found
 
 
