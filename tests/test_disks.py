@@ -118,12 +118,14 @@ def test_trouble_is_told_once_without_flapping_and_a_hung_disk_hides_no_other(
         assert "92% full" in full
         assert not warnings(spill=80)
         assert not warnings(spill=89)
-        assert [event.message[12:37] for event in world.events() if event.kind == "disk"] == [
-            "Ray's spill folder is 95%",
-            "/dev/shm does not answer ",
-            "/dev/shm has 99 B free",
-            "Ray's spill folder has 20",
+        told = [event for event in world.events() if event.kind == "disk"]
+        assert [(event.details.folders, event.details.trouble) for event in told] == [
+            (["spill"], "full"),
+            (["shm"], "silent"),
+            (["shm"], None),
+            (["spill"], None),
         ]
+        assert told[-1].message == "the disk of Ray's spill folder is well again, with 20 B free"
 
 
 def test_a_call_that_hangs_takes_one_thread_and_delays_no_other():

@@ -214,7 +214,7 @@ def ladder(report: Ending) -> str:
         )
     if report["killed_count"]:
         named = [describe.process(one) for one in report["killed"]]
-        more = f"; and {len(named) - 8} more, see -v" if len(named) > 8 else ""
+        more = f"; and {len(named) - 8} more, in `why --json`" if len(named) > 8 else ""
         words.append(f"killed {report['killed_count']} ({'; '.join(named[:8])}{more})")
     return " · ".join([*(words or [report["exit"]["cause"]]), *aftermath(report)])
 

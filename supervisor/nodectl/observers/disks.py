@@ -13,7 +13,7 @@ from nodectl.engine.engine import Engine
 from nodectl.engine.observers import Metric, Observer
 from nodectl.engine.sideline import Sideline
 from nodectl.store import space as measuring
-from nodectl.store.history import Event
+from nodectl.store.history import Disk, Event
 
 _LOOK_EVERY = 5.0
 _USUALLY_WITHIN = 0.5
@@ -58,7 +58,8 @@ class Disks(Observer):
                 self._note(names, _FULL, warnings[-1])
             else:
                 self._surveys.pop(device, None)
-                self._note(names, None, f"{disks.title(names)} has {text.size(space.free)} free")
+                free = text.size(space.free)
+                self._note(names, None, f"{disks.title(names)} is well again, with {free} free")
         if warnings != self._warnings:
             self._warnings = warnings
             self._engine.changes.announce()
@@ -96,7 +97,7 @@ class Disks(Observer):
         known = self._engine.state.disks
         if any(known.get(name) != trouble for name in names):
             known.update(dict.fromkeys(names, trouble))
-            self._engine.recorder.add(Event("disk", None, message))
+            self._engine.recorder.add(Event("disk", None, message, details=Disk(names, trouble)))
             self._engine.storage.touch()
 
     def warnings(self) -> list[str]:

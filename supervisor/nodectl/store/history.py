@@ -51,6 +51,12 @@ class Orphans(Struct, frozen=True):
     orphans: list[Orphan]
 
 
+class Disk(Struct, frozen=True):
+    folders: list[str]
+    trouble: str | None
+    """It is "full" or "silent", or None once the disk is well again."""
+
+
 class Request(Struct, frozen=True):
     by: str
     reason: str | UnsetType = UNSET
@@ -63,7 +69,7 @@ class NodeEnd(Struct, frozen=True):
     seconds: float
 
 
-Details = Start | Signal | Evidence | PartEnd | Orphans | Death | Request | NodeEnd | Report
+Details = Start | Signal | Evidence | PartEnd | Orphans | Death | Disk | Request | NodeEnd | Report
 _DETAILS: dict[str, type[Details]] = {
     "start": Start,
     "signal": Signal,
@@ -71,6 +77,7 @@ _DETAILS: dict[str, type[Details]] = {
     "component": PartEnd,
     "orphan": Orphans,
     "worker": Death,
+    "disk": Disk,
     "request": Request,
     "stopped": NodeEnd,
     "exit": Report,
