@@ -261,7 +261,9 @@ class Chaos:
             self.faults.begin(freeze(draw.choice(victims)), seconds)
 
     def take_descriptors(self, draw):
-        if victims := self.identities(draw.choice(list(OURS))):
+        # A service has its keeper's name until it calls exec, and is not to be starved.
+        keepers, found = self.ours("keeper"), self.identities(draw.choice(list(OURS)))
+        if victims := [p.identity for p in map(procfs.find, found) if p and p.ppid not in keepers]:
             shortage = faults.few_descriptors(draw.choice(victims), spare=draw.randint(0, 3))
             self.faults.begin(shortage, draw.choice([0.05, 0.2, 0.6]), kind="descriptors")
 
@@ -332,6 +334,7 @@ class Chaos:
         logged = collections.defaultdict(list)
         for name in ("db", "api.0", "api.1", "api.2", "extra"):
             for line in self.node.log(name).splitlines():
+                assert len(line.split()) == 2, self.node.log(name)[-2000:]
                 run, number = line.split()
                 logged[f"{name}@{run}"].append(int(number))
         for progress in (self.node.folder / "progress").iterdir():

@@ -18,6 +18,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from msgspec.structs import replace
 
+import faults
 from harness import (
     SLEEP,
     holds_for,
@@ -271,6 +272,20 @@ def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
 
 
 # The state folder
+
+
+def test_a_run_that_no_inode_recorded_is_swept_after_all_of_nodectl_is_killed(contained):
+    node = contained
+    with faults.tmpfs(node.state.parent):
+        node.start(one=SLEEP, other=SLEEP)
+        node("stop", "one")
+        wait_for(lambda: not list(node.state.glob("runs/one@*")))
+        with faults.no_inodes(node.state.parent):
+            node("start", "one")
+            pid = node.service("one")["pid"]
+            kill(*{*node.pids()} - {*node.pids(role="leader")})
+        node("stop", code=None)
+        assert not is_alive(pid)
 
 
 @pytest.fixture

@@ -16,8 +16,10 @@ from nodectl.engine import hooks
 from nodectl.engine.engine import Engine
 from nodectl.engine.recorder import NODE_STARTED
 from nodectl.engine.tasks import Changes
+from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
+from nodectl.host.trees import Horizon, Table
 from nodectl.store import logs
 from nodectl.store import state as stored
 from nodectl.store.history import Event
@@ -49,6 +51,8 @@ async def take_over(
     hello = engine.launcher.hello
     names = set(await engine.launcher.warden.known_runs())
     names.update(engine.disk.attempt(engine.folder.known_runs, []))
+    if not (is_new or hello["replaced"] or handover["upgraded"]):
+        names.update(map(str, _unrecorded(engine)))
     engine.recorder.recall(
         {*names, *(str(s.run) for s in engine.node.services.values() if s.number)}
     )
@@ -73,6 +77,16 @@ async def take_over(
     engine.storage.save()
     engine.resume()
     engine.recorder.stop_skipping_soon()
+
+
+def _unrecorded(engine: Engine) -> list[RunId]:
+    """Return, by their processes' markers, the runs that began while nothing could be stored."""
+    launch, services = engine.state.launch, engine.node.services
+    since = Horizon(int(launch.began * os.sysconf("SC_CLK_TCK")), set())
+    with procfs.patience():
+        marks = [mark.partition(":") for mark in Table(lambda: since).marked]
+    runs = filter(None, (RunId.parse(run) for token, _, run in marks if token == launch.token))
+    return [r for r in runs if r.service not in services or r.number > services[r.service].number]
 
 
 def _discover(engine: Engine, runs: list[RunId], at_once: bool = False) -> list[RunId]:
