@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+SIDE_BY_SIDE := tests/tools/side-by-side
 OLD_RAYS := 2.9.3 2.40.0
 STEPS ?= 2000
 SEED ?= 1
@@ -38,7 +39,7 @@ run: install ## Start a local Ray node and run a task on it
 stop: install ## Stop that node
 	$(BIN)/nodectl stop
 
-# In two halves side by side, since most of a test's time is spent waiting.
+# In several runs side by side, since most of a test's time is spent waiting.
 test: $(VENV)/installed-test ## Run all tests, in namespaces of their own
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-ray test-plain
 
@@ -46,10 +47,10 @@ test-ray: $(VENV)/installed-test
 	$(BIN)/python -m pytest --quiet -m ray $(ARGS)
 
 test-plain: $(VENV)/installed-test
-	$(BIN)/python -m pytest --quiet -m 'not ray and not workloads' $(ARGS)
+	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads' $(ARGS)
 
 quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long time
-	$(BIN)/python -m pytest -m 'not ray and not workloads and not slow' $(ARGS)
+	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads and not slow' $(ARGS)
 
 test-workloads: $(VENV)/installed-test $(VENV)/installed-workloads ## Test with Tune, Train, Serve and Data
 	$(BIN)/python -m pytest --quiet -m workloads $(ARGS)
