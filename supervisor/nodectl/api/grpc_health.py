@@ -28,7 +28,7 @@ class GrpcHealth(Observer):
         self._views = views
         self._listener: socket.socket | None = None
         self._inner = ""
-        # Apart, so that a flood of bare connections does not displace a quiet `Watch`.
+        # Two pools, so that a flood of bare connections does not displace a quiet `Watch`.
         self._silent: _Pool = {}
         self._talking: _Pool = {}
         self._pool_size = room.descriptors_per_port() // 4  # A relay takes three.

@@ -39,7 +39,7 @@ def reply(body: object, status: int = 200) -> Response:
 
 
 class Stream(StreamingResponse):
-    """Starlette's own imports AnyIO's backend on first use, which a stop may be unable to do."""
+    """A streamed response without AnyIO, whose late import could fail during a stop."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sides = self.stream_response(send), self.listen_for_disconnect(receive)

@@ -6,5 +6,5 @@ _MOST = 2048
 
 
 def descriptors_per_port() -> int:
-    """With every port full, over half of the daemon's descriptors are left for its own work."""
+    """Return one port's share. With all ports full, the daemon still has half for its own work."""
     return max(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, _MOST), 8)

@@ -73,7 +73,7 @@ def _grpc_target(value: object) -> tuple[str, ...]:
 
 
 def _pattern(value: object) -> tuple[str, ...]:
-    from nodectl.core import patterns  # Few configs need its library.
+    from nodectl.core import patterns  # Imported late: few configs need `regex`.
 
     return (patterns.checked(table.string(value)),)
 

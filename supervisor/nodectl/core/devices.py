@@ -1,4 +1,4 @@
-"""Accelerators: what a run has held, whom its successor waits for, and which figures to believe."""
+"""Which accelerators a run has held, when they are free again, and when to believe NVML."""
 
 from collections.abc import Collection, Iterable, Mapping
 

@@ -145,7 +145,7 @@ class GiveUp(Effect, frozen=True):
 
 
 class ArmDeadlines(Effect, frozen=True):
-    """Give the keeper the deadlines of a stop, so that they hold if the daemon hangs."""
+    """Give the warden the deadlines of a stop, so that they hold if the daemon hangs."""
 
     plan: StopPlan
 

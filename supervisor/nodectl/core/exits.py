@@ -52,7 +52,7 @@ class Exit(Struct, frozen=True):
 
 
 def of_entry(entry: Reaped) -> Exit:
-    """Return the exit that an entry of a keeper's journal describes."""
+    """Return the exit that an entry of a run's journal describes."""
     return of_process(entry["code"], entry["signal"], ours=entry["ours"], oom=entry["oom"])
 
 

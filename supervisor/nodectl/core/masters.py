@@ -25,7 +25,10 @@ _MASTER, _ROOT = "master", "root"
 
 
 def labels(master: Master) -> dict[int, str]:
-    """Return the processes whose exits matter. While two roots live, the others' do not."""
+    """Return the processes to watch, with their labels: the master, or else two of the roots.
+
+    Two are enough, since no root can be the only one until one of them has exited.
+    """
     if master.rival is None:
         return {master.pid: _MASTER}
     return {master.pid: _ROOT, master.rival: _ROOT}
@@ -34,7 +37,7 @@ def labels(master: Master) -> dict[int, str]:
 def after_exit(run: Run, exited: Exited) -> Run:
     """Take in the exit of the first process, or of one that has a label."""
     if run.master and not run.vacancy and exited["pid"] not in labels(run.master):
-        return run  # It had been succeeded already.
+        return run  # Another master has taken its place already.
     ended = None if exited["label"] == "leader" else exits.of_entry(exited)
     return replace(run, vacancy=Vacancy(exited["at"], ended, exited["label"] == _MASTER))
 
@@ -50,7 +53,7 @@ def named(members: Sequence[Member], pid: int | None) -> Master | None:
 
 
 def guess(run: Run, members: Sequence[Member]) -> Master | None:
-    """Return the oldest root, unless the master has failed: its workers are roots then."""
+    """Return the oldest root. After the master has failed, return None: the roots are workers."""
     pids = {process.pid for process in members}
     roots = sorted((p.started, p.pid) for p in members if p.ppid not in pids)
     if not roots or _failure(run.vacancy):

@@ -25,9 +25,9 @@ _LONGEST_MARGIN = 10.0
 class Notice(Struct, frozen=True):
     action: str
     seconds: float
-    """Until the machine ends."""
+    """The time until the machine ends."""
     machines: tuple[str, ...] = ()
-    """Whom it is for. Only Azure tells a machine of its neighbours too."""
+    """The machines that it is for. Only Azure names them, as it tells of the neighbours too."""
 
 
 class _InstanceAction(Struct):
@@ -57,9 +57,10 @@ def from_aws(body: bytes, now: float) -> Notice | None:
 
 
 def from_gcp(body: bytes, seconds: float, unwatched: float) -> Notice | None:
-    """The answer has no time. A notice gives `seconds`, and may have come while nobody asked.
+    """Return a notice of `seconds`, less the `unwatched` time in which it may have come.
 
-    At least half is taken to be left, or a long outage would turn the stop into a kill.
+    GCP's answer has no time of its own. At least half is taken to be left, or a long outage
+    would turn the stop into a kill.
     """
     if (word := body.strip()) not in (b"TRUE", b"FALSE"):
         raise ValueError("neither TRUE nor FALSE")

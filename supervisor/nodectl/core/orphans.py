@@ -1,4 +1,4 @@
-"""Whose process is this, and has it outlived its owner?
+"""The owners of a run's processes, and which processes have outlived theirs.
 
 An orphan is a process whose parent is gone, with all that descends from it. It is abandoned once
 its owner is gone too. Only abandoned processes are reported and swept: a job may well start a
@@ -70,7 +70,7 @@ def despite_disk_waits(
 ) -> dict[int, Lineage]:
     """Return `found`, in which an abandoned process stays so while it cannot be read.
 
-    Or each wait for a disk would begin its grace time anew, and end its sweep as if it had died.
+    Otherwise each wait for a disk would restart its grace time, or end its sweep too early.
     """
     known, held = {record.identity for record in abandoned(earlier)}, dict[int, Lineage]()
     for process in members:
@@ -109,10 +109,12 @@ def abandoned(records: Sequence[Traced], by: float = float("inf")) -> list[Trace
 
 
 def told(records: Sequence[Traced], which: Collection[Traced]) -> tuple[Traced, ...]:
+    """Return the records, with `which` marked as reported in the history."""
     chosen = set(which)
     return tuple(replace(r, told=True) if r in chosen else r for r in records)
 
 
 def doomed(records: Sequence[Traced], which: Collection[Traced], at: float) -> tuple[Traced, ...]:
+    """Return the records, with `which` due for SIGKILL at this time."""
     chosen = set(which)
     return tuple(replace(r, kill_at=at) if r in chosen else r for r in records)

@@ -1,7 +1,7 @@
 """The record of one run: all that nodectl has learnt about it, beside its phase.
 
 The record is stored with the node's state, so a new daemon knows what the old one knew. Nothing
-about a run is kept anywhere else, unless the keeper's journal or a new probe gives it again.
+about a run is kept anywhere else, unless its journal or a new probe gives it again.
 """
 
 import signal
@@ -72,12 +72,12 @@ class Run(Struct, frozen=True, omit_defaults=True):
     detached: bool = False
     """The leader has exited and the run goes on, as that of a forking service does."""
     master: Master | None = None
-    """The last that was found. It is gone if there is a `vacancy`."""
+    """The master that was last found. It is gone if there is a `vacancy`."""
     vacancy: Vacancy | None = None
     notified: bool = False
     """The run has sent READY=1."""
     failures: dict[str, Failures] = {}
-    """By probe."""
+    """The failures in a row, by the name of the probe."""
     hindered: dict[str, str] = {}
     """Why nodectl could not make the last probe of each name."""
     matched: dict[str, tuple[int, int]] = {}
@@ -140,7 +140,7 @@ class HelperResult(Struct, frozen=True):
 
 
 def after_entry(run: Run, entry: Entry) -> Run:
-    """Return the record with the next entry of the keeper's journal taken in."""
+    """Return the record with the next entry of the run's journal taken in."""
     run = replace(run, heard=run.heard + 1)
     match entry["type"]:
         case "launched":
@@ -158,7 +158,7 @@ def after_entry(run: Run, entry: Entry) -> Run:
 
 
 def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave] | None:
-    """Return who gets the stop signal first, and for how long. None leaves that to the keeper."""
+    """Return who gets the stop signal first, and for how long. None leaves that to the warden."""
     if scope == "all":
         return [{"members": None, "until": plan.kill_at, "kill": False}]
     if not (leader := run.master.identity if run.master and not run.master.rival else run.first):

@@ -62,7 +62,7 @@ class Service(Struct, frozen=True, omit_defaults=True):
     why_not: str = ""
     """Why it is not ready, where the phase does not say."""
     outside: bool = False
-    """Whether that is a wait for something beyond this node, such as a head."""
+    """Whether `why_not` is a wait for something beyond this node, such as a head."""
 
     number: int = 0
     """The number of the current run, or of the last."""
@@ -88,7 +88,7 @@ class Service(Struct, frozen=True, omit_defaults=True):
     streak: int = 0
     """How many runs in a row were too short to reset the backoff."""
     hindered: int = 0
-    """How many launches in a row have failed for nodectl's own trouble. None of them counts."""
+    """How many launches in a row failed for nodectl's own trouble. They count as no restarts."""
     successor: ServiceSpec | None = None
     """The spec from a reload, which replaces `spec` when this run is gone."""
     retired: bool = False
@@ -156,7 +156,7 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
             service = replace(service, began=now, wanted=True)
             return replace(service, phase=Phase.STARTING, since=now, timer=None, steps={}), []
         case e.Resumed() if service.phase is Phase.KILLING:
-            # The run may have ended while no daemon watched, so wait for its keeper's journal.
+            # The run may have ended while no daemon watched, so wait for its journal.
             timer = max(service.timer or now, now + _ADOPTION_WAIT)
             effects = [*_clean_up(service), e.Kill(service.run)]
             return replace(service, survived=False, timer=timer), effects

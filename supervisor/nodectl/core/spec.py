@@ -150,7 +150,7 @@ class Preemption(Struct, frozen=True):
     endpoint: str = "169.254.169.254:80"
     """All three clouds serve their metadata there."""
     notice: float = 30.0
-    """From GCP's notice until the machine ends."""
+    """The seconds from GCP's notice until the machine ends."""
 
 
 class Reactions(Struct, frozen=True):

@@ -33,7 +33,7 @@ def wanted(node: Node) -> list[str]:
 
 
 def is_off(service: Service) -> bool:
-    """Return whether it is not ready, and nothing is going to start it."""
+    """Return whether the service is not ready, and nothing is going to start it."""
     return service.phase in INACTIVE and not service.ready
 
 

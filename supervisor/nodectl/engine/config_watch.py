@@ -23,7 +23,7 @@ class ConfigWatch:
 
     async def changed_files(self) -> list[str]:
         """Return the files that differ from what the node has read, or none if that is unknown."""
-        from nodectl.config import sources  # No launch is to wait for this.
+        from nodectl.config import sources  # Imported late, so that launches come first.
 
         config, then = self._state.launch.invocation.config, self._state.sources
         if not (config and then):

@@ -32,7 +32,7 @@ from nodectl.store.logs import TAIL, Log
 
 _MOST_LISTED = 50
 _HELPER_OVERDUE = 3.0
-"""By this long after its deadline, a helper has been killed and its keeper has said so."""
+"""By this long after its deadline, a helper has been killed and its journal says so."""
 _BLANK = Run()
 
 

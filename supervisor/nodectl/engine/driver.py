@@ -77,7 +77,7 @@ class RunContext(Protocol):
         """Replace the record. Probes that are no longer due are cancelled, and new ones start."""
 
     def post(self, event: e.RunEvent) -> None:
-        """Tell the core."""
+        """Pass an event of this run to the core."""
 
     def record(self, kind: EventKind, message: str) -> None:
         """Add an event to the history."""
@@ -111,7 +111,7 @@ class RunContext(Protocol):
         """End one process with SIGHUP, and add that to the history."""
 
     def can_start_beside(self) -> bool:
-        """Return whether the keeper can start more processes. That of nodectl 0.1 cannot."""
+        """Return whether `start_beside` works. It does not in a run that nodectl 0.1 began."""
 
     async def start_beside(
         self, label: str, generation: int, command: Command, streams: Sequence[str | None]
@@ -144,7 +144,7 @@ class Driver(Protocol):
         """Return the names of the probes that should be running now."""
 
     async def probe(self, name: str) -> None:
-        """Run one of those. It is cancelled when it is no longer due."""
+        """Run a probe that is due. It is cancelled when it is no longer due."""
 
     async def judge(self, exited: Exited) -> Exit | None:
         """Return how an exit of the leader or a tracked process ends the run, if it does."""
@@ -156,16 +156,16 @@ class Driver(Protocol):
         """Return the parts of the run that have names of their own, such as Ray's dashboard."""
 
     def why_not_restart(self, part: str) -> str | None:
-        """Return why one of those cannot be restarted alone, or None if it can."""
+        """Return why a part cannot be restarted alone, or None if it can."""
 
     def restart_part(self, part: str, request: StopRequest) -> None:
-        """Begin to restart it."""
+        """Begin to restart a part."""
 
     async def drain(self, plan: StopPlan) -> str | None:
         """Let running work finish. Return why that could not be done, if it could not."""
 
     def waves(self, plan: StopPlan) -> list[Wave] | None:
-        """Return the order of the stop signal for a keeper that is left alone with the stop."""
+        """Return the order in which the warden is to send the stop signal if the daemon hangs."""
 
     def terminate(self, plan: StopPlan) -> None:
         """Send the stop signal. This is called again whenever the plan or the daemon changes."""

@@ -30,7 +30,7 @@ class Helper:
         self.outcome: HelperResult | None = None
         """How its command ended. The output is added when its last process is gone."""
         self.spared_until = 0.0
-        """Until then it may go on although the node has stopped."""
+        """The time until which it may go on after the node has stopped."""
         self._changes = changes
         self.task = tasks.spawn(self._follow())
 
@@ -99,7 +99,7 @@ class Helpers:
         return [helper for helper in self.of(owner) if not helper.task.done()]
 
     def start(self, run: RunId, request: Spawn, until: float) -> Helper:
-        """Start a helper, which its keeper stops at the time `until`."""
+        """Start a helper, which the warden stops at the time `until`."""
         request["stop"] = {
             "signal": signal.SIGTERM,
             "term_at": until,
@@ -111,7 +111,7 @@ class Helpers:
         return self._add(run, keeper)
 
     def adopt(self, run: RunId) -> Helper:
-        """Follow a keeper that an earlier daemon had forked."""
+        """Follow a helper that an earlier daemon started."""
         return self._add(run, KeeperHandle(self._keepers, self._keepers.request(run)))
 
     def _add(self, run: RunId, keeper: KeeperHandle) -> Helper:
@@ -132,7 +132,7 @@ class Helpers:
             self._keepers.forget(helper.run)
 
     async def stop_unneeded(self) -> list[Helper]:
-        """Stop the node's own helpers that its end does not need. Return those that outlast it."""
+        """Stop the node's own helpers, unless they are spared. Return those that did not end."""
         found = [h for h in self.running(_NODE) if h.spared_until <= time.monotonic()]
         for helper in found:
             helper.stop()

@@ -56,7 +56,7 @@ async def after_stop(context: Context, ended: Exit) -> None:
 
 
 def catch_up(context: Context) -> None:
-    """End a run whose `after_stop` hook has ended unwatched, since a later run may have begun."""
+    """End a run whose `after_stop` hook ended under an earlier daemon, before the next is read."""
     if context.service.cleaning and (helper := context.helper(AFTER_STOP)) and helper.task.done():
         _conclude(context, helper.task.result().fault)
 
@@ -70,7 +70,7 @@ def _conclude(context: Context, fault: str | None) -> None:
 
 
 def arm_after_stop(context: Context) -> None:
-    """Give the hook's keeper the deadline of the stop, so that it holds if the daemon hangs."""
+    """Give the warden the stop's deadline for the hook, so that it holds if the daemon hangs."""
     if (helper := context.helper(AFTER_STOP)) and (plan := context.service.stop_plan):
         helper.keeper.stop(signal.SIGTERM, plan.hook_kill_at, plan.hook_kill_at)
 

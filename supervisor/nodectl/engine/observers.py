@@ -68,7 +68,7 @@ class Observer:
         """Take note of an event that was added to the history."""
 
     def on_output(self, service: str) -> None:
-        """Take note that a log has grown. Keepers say so only with `Keepers.report_output`."""
+        """Take note that a log has grown. This is called only with `Keepers.report_output`."""
 
     def dropped(self, service: str) -> int:
         """Return how many bytes of the service's output this observer has lost."""

@@ -62,7 +62,7 @@ class Operations:
 
     def _ask(self, event: e.NodeEvent) -> None:
         self.engine.post(event)
-        self.engine.launcher.warden.flush()  # No signal is to wait for the disk.
+        self.engine.launcher.warden.flush()  # First, so that a slow disk delays no signal.
         self.engine.storage.save()
 
     def _record_request(self, verb: str, what: str, request: StopRequest) -> None:
@@ -222,12 +222,8 @@ class Operations:
         return await self._overtaken_by_shutdown() if engine.node.shutdown else result
 
     async def reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
-        from nodectl.config import (
-            containment,
-            limits,
-            load,
-            sources,
-        )  # No launch is to wait for these.
+        # Imported late, so that a new daemon's launches come first.
+        from nodectl.config import containment, limits, load, sources
         from nodectl.config.table import ConfigError
 
         engine, launch = self.engine, self.engine.state.launch

@@ -44,7 +44,7 @@ async def examine(runner: Runner, members: Sequence[Member]) -> dict[int, Lineag
 
 
 async def look(runner: Runner, children: processes.Children | None = None) -> dict[int, Lineage]:
-    """Examine all that the run has now. Pass `children` to share one scan.
+    """Examine all of the run's processes. Pass `children` to share one scan.
 
     Raises TimeoutError if that takes too long, as when Ray's disk hangs, and HinderedError if the
     daemon lacks the descriptors for it.
@@ -62,7 +62,7 @@ def store(runner: Runner, records: tuple[Traced, ...]) -> None:
 
 
 def is_watched(runner: Runner) -> bool:
-    """Return whether the run goes on. A stop sees to the orphans of one that does not."""
+    """Return whether the run goes on. If it is ending, its stop takes the orphans too."""
     return runner.context.service.serving and not runner.context.closed
 
 

@@ -99,11 +99,11 @@ class PlainDriver:
             return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
         if probe.kind == "process":
             with shortage.importing():
-                from nodectl.engine import process_probe  # Few nodes need its library.
+                from nodectl.engine import process_probe  # Imported late: few nodes need `regex`.
             fault = await process_probe.probe(context, name, probe.target[0], timeout)
             return fault, time.monotonic()
         with shortage.importing():
-            from nodectl.engine import network_probes  # No launch is to wait for gRPC to load.
+            from nodectl.engine import network_probes  # Imported late: gRPC is slow to load.
         deadline = time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):

@@ -26,7 +26,7 @@ async def probe(context: RunContext, name: str, pattern: str, timeout: float) ->
 
 
 def _find(context: RunContext, pattern: str, earlier: tuple[int, int] | None) -> Member | None:
-    # The last match spares a scan, and still counts while disk sleep hides its command line.
+    # Try the last match first. It still counts while disk sleep hides its command line.
     known = context.find(earlier) if earlier else None
     if known and (not known.readable or _matches(pattern, known)):
         return known

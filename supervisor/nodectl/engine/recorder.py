@@ -53,7 +53,7 @@ class Recorder:
                 self._state.recorded_early.setdefault(run, []).append(_key(event))
 
     def stop_skipping_soon(self) -> None:
-        """What has not recurred by then never will, and must not hide a later event of its kind."""
+        """Forget the recalled events soon, so that one which did not recur hides no later one."""
         asyncio.get_running_loop().call_later(_RECURS_WITHIN, self._state.recorded_early.clear)
 
     def add(self, event: Event) -> None:

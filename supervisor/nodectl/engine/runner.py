@@ -1,4 +1,4 @@
-"""Carries out the core's effects for one run, and turns its keeper's journal into events."""
+"""Carries out the core's effects for one run, and turns its journal into events."""
 
 import asyncio
 import signal
@@ -21,7 +21,7 @@ from nodectl.host.protocol import Entry, Signalled
 from nodectl.store import history
 
 _HEAD_START = 0.25
-"""How long a keeper leaves the stop signal to the daemon, which knows the right order."""
+"""How long the warden leaves the stop signal to the daemon, which knows the right order."""
 _KEEPER_PATIENCE = 1.5
 
 
@@ -112,7 +112,7 @@ class Runner:
                     self._start("prepare", self._abandon())
                 for helper in self._shared.helpers.running(self.run):
                     helper.keeper.stop_within(0)
-                self._start("kill", self._back_up_keepers())
+                self._start("kill", self._ensure_kill())
             case e.CleanUp() if "clean up" in self._tasks:
                 hooks.arm_after_stop(context)
             case e.CleanUp(exit=ended):
@@ -158,7 +158,8 @@ class Runner:
         if helper := self._shared.helpers.get(self.run.of_helper(runs.DRAIN)):
             helper.stop()
 
-    async def _back_up_keepers(self) -> None:
+    async def _ensure_kill(self) -> None:
+        """Step in if the journal does not soon say that SIGKILL is being sent."""
         await asyncio.sleep(_KEEPER_PATIENCE)
         if not self.context.service.cleaning:
             self.context.keeper.kill_unless_killing()
@@ -190,7 +191,7 @@ class Runner:
             context.record("warning", f"cannot prove that nothing is left: {report.unproved}")
         stored.tallies[name] = stored.tallies.get(name, Tally()).plus(context.state, end)
 
-    # What the keeper has seen
+    # The journal
 
     def follow(self) -> None:
         self.following = True

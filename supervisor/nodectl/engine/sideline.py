@@ -1,4 +1,7 @@
-"""Makes calls that may never return, such as those to a hung disk, away from the daemon's loop."""
+"""Makes calls that may never return, such as those to a hung disk, away from the daemon's loop.
+
+This is for code that can await. Synchronous calls to the state folder go through `disk.py`.
+"""
 
 import asyncio
 from collections.abc import Callable

@@ -44,7 +44,7 @@ class Storage:
             self._timer, self._due = loop.call_later(seconds, self.save), due
 
     def after_save(self, action: Callable[[], None]) -> None:
-        """Put off removing something that a daemon would need if it began from the older state."""
+        """Run this after the next save. It is for removing what the stored state still needs."""
         self._after_save.append(action)
         self.touch()
 

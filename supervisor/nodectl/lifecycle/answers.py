@@ -94,7 +94,7 @@ class Owner(TypedDict):
 
 
 class Process(TypedDict):
-    """One process, with its role and usage. `service` is None for launcher and daemon."""
+    """One process, with its role and usage. `service` is None for launcher, warden and daemon."""
 
     pid: int
     ppid: int

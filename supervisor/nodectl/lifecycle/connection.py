@@ -98,8 +98,8 @@ class Connection:
             try:
                 return self._post(path, _STOP_TIMEOUT, services=services, **body)
             except InterruptedExchangeError:
-                # The runs may end before we are heard again. Not in the body, where the daemon
-                # of nodectl 0.1 would refuse it.
+                # So that the report has the runs that end before a daemon hears us again. It is
+                # not in the body, where the daemon of nodectl 0.1 would refuse it.
                 path = f"stop?first_asked={began}"
                 # Only a daemon that sent progress can have kept the exchange open for so long.
                 if time.monotonic() > asked_at + 2 * _STOP_TIMEOUT:
@@ -226,7 +226,7 @@ class Connection:
 
 
 def patience(seconds_left: float) -> float:
-    """How long to wait for a daemon's answer. A sound one gets time to boot, however late it is."""
+    """How long to wait for a daemon's answer. Even past the deadline, it gets time to boot."""
     return min(max(seconds_left, _LEAST_PATIENCE), _TIMEOUT)
 
 

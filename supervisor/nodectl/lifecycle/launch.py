@@ -194,7 +194,7 @@ class LockedNode:
         return replace(launch, spec=spec, sources=self._state.sources)
 
     def _old_cgroup(self) -> str | None:
-        """The earlier node's cgroup, from its keepers' journals, since its state may be lost."""
+        """The earlier node's cgroup, from its runs' journals, since its state may be lost."""
         for run in self._folder.known_runs():
             if (began := journals.began(self._folder, run)) and began["cgroup"]:
                 return os.path.dirname(began["cgroup"])

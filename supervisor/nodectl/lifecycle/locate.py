@@ -92,7 +92,7 @@ def _is_spare_held(folder: Folder) -> bool:
 
 
 def is_of(process: procfs.Process, folder: Folder) -> bool:
-    """Whether this is our own user's launcher or keeper for the node."""
+    """Whether this is our own user's launcher, warden or keeper for the node."""
     if not (found := folder_of(process)) or found.path != folder.path:
         return False
     try:  # A container may have a node at the same path.

@@ -55,7 +55,7 @@ def write(directory: str) -> str:
 
 
 def for_nodectl(words: Sequence[str]) -> list[str] | None:
-    """The arguments for nodectl if this call is its to answer, or None if it is Ray's."""
+    """The arguments for nodectl, or None if the real Ray is to answer this call."""
     rest = list(words)
     while rest and rest[0].partition("=")[0] in _RAYS_OWN_OPTIONS:
         del rest[: 1 if "=" in rest[0] else 2]

@@ -70,7 +70,7 @@ class Target(NamedTuple):
     def _is_from_here(self, config: str) -> bool:
         """Whether the path was made from the current folder's.
 
-        Not so for a config that the shim came across: its owner was checked, but no link's was.
+        A config that the shim found does not count: its owner was checked, but not the links'.
         """
         if named := self.named_config():
             return not os.path.isabs(os.path.expanduser(named))

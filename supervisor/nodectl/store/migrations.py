@@ -28,7 +28,7 @@ class _Notes(Struct):
 
 
 def state(record: dict[str, Any]) -> dict[str, Any]:
-    """Turn the "notes" of nodectl 0.1 into "runs". The keepers' journals give the rest again."""
+    """Turn the "notes" of nodectl 0.1 into "runs". The journals give the rest again."""
     notes = msgspec.convert(record.get("notes", {}), dict[str, _Notes])
     runs = {name: Run(ray=_ray_state(one)) for name, one in notes.items()}
     return {"runs": msgspec.to_builtins(runs), **record}

@@ -1,4 +1,4 @@
-"""node.json: all that a new daemon needs, beside the keepers, to carry on."""
+"""node.json: all that a new daemon needs, beside the journals, to carry on."""
 
 import contextlib
 from collections.abc import Callable
@@ -64,9 +64,9 @@ class State(Struct):
     heard_until: float = 0.0
     """When this was stored. If an upgrade is undone, nodectl 0.1 records only later entries."""
     reactions: Reactions = Reactions()
-    """As of the last reload."""
+    """The reactions of the config as it was last read."""
     sources: Sources | None = None
-    """Likewise. None without a config, and until a node that nodectl 0.1 started is reloaded."""
+    """The files of that config. None without one, or if nodectl 0.1 was the last to read it."""
     alerts: AlertQueue = field(default_factory=AlertQueue)
     preempted: bool = False
     """A spot notice has been acted on."""

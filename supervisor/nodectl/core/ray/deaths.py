@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 
     @property
     def may_be_raylets(self) -> bool:
-        """Whether this is how a worker ends that its raylet has dismissed."""
+        """Whether the worker's own raylet could have ended it in this way."""
         return self.signal in ("SIGTERM", "SIGKILL") or self.cause == "unknown"
 
 

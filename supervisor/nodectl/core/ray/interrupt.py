@@ -24,7 +24,7 @@ _TITLE = re.compile(r"ray::(ImplicitFunc|RayTrainWorker|TrainController|\S+\.tra
 def choose(
     work: Work, members: Sequence[Member], role: Mapping[int, str], order: Interrupt, trains: bool
 ) -> Interruption:
-    """Return who is held back. `trains`: Tune or Train has been used on the cluster."""
+    """Return who is held back. `trains` says whether the cluster has run Tune or Train."""
     known = {worker.pid: worker.actor for worker in work.workers}
     standing = {
         pid for pid, actor in known.items() if actor and (actor.is_proxy or actor.is_controller)

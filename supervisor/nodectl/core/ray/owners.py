@@ -30,7 +30,7 @@ def owners(
     found: dict[int, Owner] = {}
     for process in members:
         marked = marks.get(process.pid, Marks()).owner
-        # A worker and a submitted job's command begin a line of their own.
+        # A worker and a submitted job's command do not inherit their parent's owner.
         own = marked if marked and (marked.worker == process.pid or is_command(marked)) else None
         if owner := own or known.get(process.identity) or found.get(process.ppid) or marked:
             found[process.pid] = owner

@@ -1,4 +1,4 @@
-"""Tells Ray the limits of its cgroup. It reads only those of the cgroup at the mount's root."""
+"""Turns the limits of Ray's cgroup into flags, since Ray reads only those at the mount's root."""
 
 from collections.abc import Mapping
 
