@@ -74,8 +74,7 @@ class Follower:
             context.save(replace(context.state, master=found, vacancy=None))
             self._track()
         elif vacancy := context.state.vacancy:
-            if lack := shortage.now():
-                raise HinderedError(lack)
+            shortage.check_now()
             why = text.printable(f"its pid_file {self._path} {why}")
             if ended := masters.without_master(
                 context.service.spec, vacancy, why, time.monotonic()
@@ -89,8 +88,7 @@ class Follower:
         context, master = self._context, self._context.state.master
         if not master or context.find(master.identity):
             return
-        if lack := shortage.now():
-            raise HinderedError(lack)
+        shortage.check_now()
         if not await context.until(self._is_vacant, _TIMING.interval):
             context.save(masters.after_vanishing(context.state, time.monotonic()))
 

@@ -36,9 +36,8 @@ async def examine(runner: Runner, members: Sequence[Member]) -> dict[int, Lineag
     live = [record for record in context.state.traced if procfs.find(record.identity)]
     found = orphans.despite_disk_waits(live, members, found)
     records = orphans.after_look(live, members, found, time.monotonic())
-    # With no descriptor free, every process seems to be gone.
-    if records != context.state.traced and (why := shortage.now()):
-        raise HinderedError(why)
+    if records != context.state.traced:
+        shortage.check_now()  # With no descriptor free, every process seems to be gone.
     store(runner, records)
     return found
 

@@ -1,4 +1,12 @@
-"""Tells a probe that failed for the daemon's own trouble from one that failed for the service's."""
+"""Tells a probe that failed for the daemon's own trouble from one that failed for the service's.
+
+A probe is *hindered* if the daemon lacked a descriptor, memory or time to make it. It then has no
+result. Which check applies depends on what the failed call shows:
+
+- its errno: `check_error`
+- nothing, because `procfs` reads a process as gone: `in_thread`, or on the loop `check_now`
+- nothing, because a library hides the cause: `check_failure`
+"""
 
 import asyncio
 import contextlib
@@ -53,12 +61,17 @@ def check_failure(deadline: float) -> None:
     """Raise `HinderedError` unless a probe that has just failed had a fair chance."""
     if time.monotonic() > deadline + _LEAST_DELAY:  # The answer may have been waiting for us.
         raise HinderedError("the daemon was held up while it waited for the answer")
+    check_now()
+
+
+def check_now() -> None:
+    """Raise `HinderedError` if the daemon is short of descriptors at this moment."""
     if why := now():
         raise HinderedError(why)
 
 
 def now() -> str | None:
-    """Return what the daemon lacks. Libraries hide why a call failed, so this tries for itself."""
+    """Try to open a few sockets. Return why that fails, or None if it works."""
     try:
         with contextlib.ExitStack() as sockets:
             for _ in range(_SPARE_DESCRIPTORS):
