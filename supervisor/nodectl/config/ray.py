@@ -18,7 +18,8 @@ from nodectl.core.spec import Interrupt, Invocation, LogCap, RaySpec, ServiceSpe
 
 NAME = "ray"
 _GCS_PORT = 6379
-_SOCKET_PATH = 107
+SOCKET_PATH = 107
+"""The most bytes that Linux allows in the path of a Unix socket."""
 _SHORTEST_SOCKET = "/session_2030-01-31_14-00-00_000000_1/sockets/plasma_store"
 _NOT_INSTALLED = (
     "Ray is not installed: there is no `ray` beside nodectl or on PATH."
@@ -97,7 +98,7 @@ def _classes(value: object, scope: Scope) -> tuple[str, ...]:
 def _check_host(source: Table, spec: ServiceSpec, ray: RaySpec, invocation: Invocation) -> None:
     """Refuse what Ray would accept, and then fail at or silently undo."""
     temp = flags.temp_dir(ray.args, invocation.env | spec.env)
-    excess = len(os.fsencode(temp + _SHORTEST_SOCKET)) - _SOCKET_PATH
+    excess = len(os.fsencode(temp + _SHORTEST_SOCKET)) - SOCKET_PATH
     named = flags.value(ray.args, "--plasma-store-socket-name")
     if excess > 0 and not (ray.address or named):
         source.fault(

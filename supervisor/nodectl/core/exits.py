@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nodectl.core import text
 from nodectl.core.spec import Backoff, RestartPolicy
-from nodectl.host.protocol import Reaped
+from nodectl.host.protocol import CANNOT_START, Reaped
 
 
 class Kind(enum.StrEnum):
@@ -58,7 +58,7 @@ def of_entry(entry: Reaped) -> Exit:
 
 def of_refusal(error: str, has_keeper: bool) -> Exit:
     """Return the exit of a run or a helper whose program was never started."""
-    hindered = not has_keeper or error.startswith("cannot start a process")
+    hindered = not has_keeper or error.startswith(CANNOT_START)
     return Exit(Kind.NOT_LAUNCHED, text.printable(error), hindered=hindered)
 
 

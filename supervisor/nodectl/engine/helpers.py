@@ -11,12 +11,12 @@ import time
 from nodectl.core import exits
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
+from nodectl.core.order import HELPER_KILL_AFTER
 from nodectl.core.run import HelperResult
 from nodectl.engine.keepers import KeeperHandle, Keepers
 from nodectl.engine.tasks import Changes, Tasks
 from nodectl.host.protocol import Spawn
 
-_KILL_AFTER = 1.0
 _GONE_AFTER = 3.0
 _NODE = RunId("", 0)
 
@@ -68,7 +68,7 @@ class Helper:
         self._changes.announce()
 
     def stop(self) -> None:
-        self.keeper.stop_within(_KILL_AFTER)
+        self.keeper.stop_within(HELPER_KILL_AFTER)
 
     async def result(self) -> HelperResult:
         """Wait until its last process is gone. If the wait is cancelled, it is stopped."""
@@ -103,7 +103,7 @@ class Helpers:
         request["stop"] = {
             "signal": signal.SIGTERM,
             "term_at": until,
-            "kill_at": until + _KILL_AFTER,
+            "kill_at": until + HELPER_KILL_AFTER,
             "waves": None,
         }
         keeper = KeeperHandle(self._keepers, request)

@@ -14,8 +14,10 @@ from typing import Literal, NamedTuple
 import psutil
 
 from nodectl.config import flags
+from nodectl.config.ray import SOCKET_PATH
 from nodectl.core import disks, text, units
 from nodectl.core.ray import roles
+from nodectl.core.ray.sizes import STORE_SHARE
 from nodectl.core.spec import NodeSpec, RaySpec, ServiceSpec
 from nodectl.engine import devices
 from nodectl.host import cgroups, procfs
@@ -30,9 +32,7 @@ from nodectl.store import space, state
 
 _FILES_FOR_RAY = 8192
 _LITTLE_DISK = 1 << 30
-_SOCKET_PATH = 107
 _LONGEST_SOCKET = "/session_2030-01-31_14-00-00_000000_4194304/sockets/plasma_store.1"
-_STORE_SHARE = 0.3
 
 
 class Finding(NamedTuple):
@@ -251,7 +251,7 @@ async def _head(address: str, settings: Settings) -> Finding:
 def _shared_memory(ray: RaySpec) -> Finding:
     place = flags.value(ray.args, "--plasma-directory") or "/dev/shm"
     given = flags.value(ray.args, "--object-store-memory") or ""
-    needed = int(given) if given.isdecimal() else _STORE_SHARE * psutil.virtual_memory().available
+    needed = int(given) if given.isdecimal() else STORE_SHARE * psutil.virtual_memory().available
     size = shutil.disk_usage(place).total if os.path.isdir(place) else 0
     found = f"{place} holds {text.size(size)}, and the object store takes {text.size(needed)}"
     if size >= needed:
@@ -281,7 +281,7 @@ def _disk(check: str, path: str, fix: str, limit: float) -> Finding:
 
 def _socket_path(temp: str) -> Finding:
     length = len(os.fsencode(temp + _LONGEST_SOCKET))
-    found = f"up to {length} bytes under {temp}, and Linux allows {_SOCKET_PATH}"
-    if length <= _SOCKET_PATH:
+    found = f"up to {length} bytes under {temp}, and Linux allows {SOCKET_PATH}"
+    if length <= SOCKET_PATH:
         return Finding("socket path", "ok", found)
     return Finding("socket path", "failed", found, "choose a shorter --temp-dir or RAY_TMPDIR")

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-_STORE_SHARE = 0.3
-"""Ray's own default."""
+STORE_SHARE = 0.3
+"""Ray's default for the object store's share of the memory."""
 _SMALLEST_STORE = 75 << 20
 _STORE_WITHOUT_SHM = 10**10
 """Up to this size, Ray accepts a store that does not fit into /dev/shm."""
@@ -22,7 +22,7 @@ def flags(
         if quota < cores * period:
             sizes["--num-cpus"] = max(quota // period, 1)
     if (limit := int(limits.get("memory.max", memory))) < memory:
-        share = min(limit * _STORE_SHARE, max(shm * 0.95, _STORE_WITHOUT_SHM))
+        share = min(limit * STORE_SHARE, max(shm * 0.95, _STORE_WITHOUT_SHM))
         typed = given.get("--object-store-memory", "")
         store = int(typed) if typed.isdecimal() else max(int(share), _SMALLEST_STORE)
         sizes |= {"--object-store-memory": store, "--memory": max(limit - store, limit // 10)}
