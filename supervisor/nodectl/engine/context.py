@@ -244,7 +244,7 @@ class Context:
         return helper
 
     async def dismiss_helper(self, purpose: str) -> None:
-        if helper := self._shared.helpers.get(self.run.of_helper(purpose)):
+        if helper := self.helper(purpose):
             await self._shared.storage.saves.after(self._changed_after_save)
             self._shared.helpers.dismiss(helper)
 

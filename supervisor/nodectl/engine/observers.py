@@ -139,7 +139,7 @@ class Observers:
         self._recorder = recorder
         self._changes = changes
         self._all: list[_Guarded] = []
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []  # The loop holds only weak references.
         recorder.listen(self._on_event)
 
     def add(self, observer: Observer) -> None:

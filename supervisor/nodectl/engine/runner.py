@@ -67,7 +67,7 @@ class Runner:
         if old.phase is Phase.STARTING and old.serving and new.stop_plan:
             context.save(replace(context.state, never_ready=old.why_not or None))
         if old.phase is Phase.DRAINING and new.phase is not Phase.DRAINING:
-            helper = self._shared.helpers.get(self.run.of_helper(runs.DRAIN))
+            helper = context.helper(runs.DRAIN)
             command = helper.outcome if helper else None
             if fault := runs.drain_fault(context.state, new.exit, command):
                 context.save(replace(context.state, drain_fault=fault))
@@ -155,7 +155,7 @@ class Runner:
     def _stop_drain(self) -> None:
         if task := self._tasks.pop("drain", None):
             task.cancel()
-        if helper := self._shared.helpers.get(self.run.of_helper(runs.DRAIN)):
+        if helper := self.context.helper(runs.DRAIN):
             helper.stop()
 
     async def _ensure_kill(self) -> None:

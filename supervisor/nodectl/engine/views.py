@@ -26,6 +26,8 @@ from nodectl.host import procfs
 _CPU_SAMPLE = 0.25
 _TRACE_WITHIN = 2.0
 
+_Trees = list[tuple[Runner, list[Member]]]
+
 
 class Endpoints(Struct):
     http: str | None = None
@@ -142,11 +144,11 @@ class Views:
     async def processes(self, own: bool) -> list[Row]:
         """Return every process, parents first. With `own`, those of nodectl are included."""
         began = time.monotonic()
-        earlier = {row.pid: row.cpu_seconds for row in await self._rows(own, [])}
+        rows, _ = await self._rows(own)
+        earlier = {row.pid: row.cpu_seconds for row in rows}
         await asyncio.sleep(_CPU_SAMPLE)
         span = time.monotonic() - began
-        trees: list[tuple[Runner, list[Member]]] = []
-        rows = await self._rows(own, trees)
+        rows, trees = await self._rows(own)
         lineages = await self._trace(trees)
         for row in rows:
             if found := lineages.get(row.pid):
@@ -156,7 +158,7 @@ class Views:
         await self.engine.observers.describe(rows)
         return rows
 
-    async def _trace(self, trees: list[tuple[Runner, list[Member]]]) -> dict[int, Lineage]:
+    async def _trace(self, trees: _Trees) -> dict[int, Lineage]:
         """Return what can be learnt of the owners in time. The table is of use without them."""
         found: dict[int, Lineage] = {}
         for runner, members in trees:
@@ -168,11 +170,12 @@ class Views:
                 logging.exception("the owners of processes could not be traced")
         return found
 
-    async def _rows(self, own: bool, trees: list[tuple[Runner, list[Member]]]) -> list[Row]:
-        """Return the table, and add the processes of each run to `trees`."""
+    async def _rows(self, own: bool) -> tuple[list[Row], _Trees]:
+        """Return the table, and the processes of each run without its helpers."""
         engine = self.engine
         children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
         listed: list[tuple[procfs.Process | None, str | None, str]] = []
+        trees: _Trees = []
         if own:
             listed.append((procfs.find(engine.keepers.launcher_identity), None, "launcher"))
             listed.append((procfs.read(engine.launcher.warden.pid or 0), None, "warden"))
@@ -189,11 +192,10 @@ class Views:
                 roles = {} if purpose else runner.driver.roles(trees[-1][1])
                 other = "probe" if purpose in (probes.READY, probes.LIVE) else "hook"
                 listed += [(process, name, roles.get(process.pid, other)) for process in tree]
-        return await asyncio.to_thread(
-            lambda: [
-                processes.row(process, name, role) for process, name, role in listed if process
-            ]
+        rows = await asyncio.to_thread(
+            lambda: [processes.row(p, name, role) for p, name, role in listed if p]
         )
+        return rows, trees
 
     async def usage(self) -> dict[str, Usage]:
         """Return what the current run of each service uses."""
