@@ -21,7 +21,7 @@ from nodectl.store import state
 @json_option
 @node_options
 def check(as_json: bool) -> int:
-    """Report every fault in the config. With none, show the start order and the longest stop.
+    """Report every fault in the config. If it has none, show the start order and longest stop.
 
     \b
     Example:

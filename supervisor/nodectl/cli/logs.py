@@ -36,7 +36,7 @@ def logs(
     pid: int | None,
     timestamps: bool,
 ) -> None:
-    """Show what services wrote. For one service, these are its bytes as they came.
+    """Show what services wrote. For one service, this prints its exact bytes.
 
     \b
     Example:

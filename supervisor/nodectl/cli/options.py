@@ -72,14 +72,14 @@ node_options: Callable[[Any], Any] = together(
         "--config",
         type=click.Path(readable=False),
         metavar="FILE",
-        help="The config file [NODECTL_CONFIG].",
+        help="The config file. Or set NODECTL_CONFIG.",
     ),
-    _shared("--name", metavar="NAME", help="Which node on this machine [NODECTL_NAME; default]."),
+    _shared("--name", metavar="NAME", help="Which node on this machine. Or set NODECTL_NAME."),
     _shared(
         "--state-dir",
         type=click.Path(readable=False),
         metavar="DIR",
-        help="Where nodes keep state [NODECTL_STATE_DIR].",
+        help="Where nodes keep state. Or set NODECTL_STATE_DIR.",
     ),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -91,7 +91,7 @@ wait_options: Callable[[Any], Any] = together(
 )
 stop_options: Callable[[Any], Any] = together(
     click.option("-f", "--force", is_flag=True, help="SIGKILL at once."),
-    click.option("-g", "--grace-period", type=duration, help="The whole time until SIGKILL."),
+    click.option("-g", "--grace-period", type=duration, help="Time until SIGKILL, drain included."),
     click.option("--no-drain", is_flag=True, help="Do not wait for running work."),
     click.option(
         "--reason",
@@ -105,7 +105,7 @@ stop_options: Callable[[Any], Any] = together(
 history_options: Callable[[Any], Any] = together(
     click.option("-f", "--follow", is_flag=True, help="Keep printing what comes."),
     click.option("-n", "--lines", type=click.IntRange(0), metavar="N", help="The last N lines."),
-    click.option("--since", type=moment, metavar="TIME", help='From "10m" ago, or a time.'),
+    click.option("--since", type=moment, metavar="TIME", help='Begin "10m" ago, or at "14:00".'),
 )
 
 

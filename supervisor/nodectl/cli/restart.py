@@ -26,7 +26,7 @@ def restart(
     no_wait: bool,
     as_json: bool,
 ) -> int:
-    """Stop services and start them again. They keep the node's config and environment.
+    """Stop services and start them again. To apply a changed config, use `reload`.
 
     \b
     Example:

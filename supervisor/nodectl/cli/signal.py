@@ -16,13 +16,15 @@ from nodectl.lifecycle.connection import Connection
     metavar="SERVICE...",
     shell_complete=options.complete_services,
 )
-@click.option("-a", "--all", "whole_tree", is_flag=True, help="To every process of each service.")
+@click.option(
+    "-a", "--all", "whole_tree", is_flag=True, help="Send it to every process of each service."
+)
 @json_option
 @node_options
 def signal(which: str, services: tuple[str, ...], whole_tree: bool, as_json: bool) -> int:
     """Send a signal to the leader of each service.
 
-    This is not a stop: a service that the signal ends has failed, and is restarted as such.
+    This is not a stop: if the signal kills a service, its restart policy applies.
 
     \b
     Example:

@@ -23,6 +23,13 @@ class _Launching(click.Command):
         return super().parse_args(ctx, args)
 
 
+class _Running(_Launching):
+    """`run`, whose usage line ends with the COMMAND."""
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
 _launch_options = options.together(
     click.argument(
         "words",
@@ -107,7 +114,7 @@ def _how_to_use(status: Status) -> str:
     return f"\n{use}Stop it with `nodectl stop{name}`."
 
 
-@click.command(cls=_Launching, options_metavar="[OPTIONS] [-- COMMAND...]")
+@click.command(cls=_Running)
 @_launch_options
 @click.option(
     "--log-format",

@@ -26,7 +26,9 @@ _LOW = 12
 
 
 @click.command()
-@click.option("-d", "--interval", type=options.duration, default="1s", help="Between updates [1s].")
+@click.option(
+    "-d", "--interval", type=options.duration, default="1s", help="The time between updates [1s]."
+)
 @node_options
 def top(interval: float) -> None:
     """Watch services, their processes and the latest events. Press q to leave.

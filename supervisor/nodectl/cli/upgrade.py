@@ -12,13 +12,13 @@ from nodectl.lifecycle.connection import Connection
 @json_option
 @node_options
 def upgrade(as_json: bool) -> int:
-    """Move launcher and daemon to this installation. Services keep running.
+    """Move the running node to this installation. Services keep running.
 
     If the new code does not start, the running version stays.
 
     \b
     Example:
-      pip install --upgrade . && nodectl upgrade
+      /opt/nodectl-new/bin/nodectl upgrade
     """
     result = upgrading.upgrade(Connection(options.target().folder), render.complain)
     if as_json:

@@ -18,7 +18,7 @@ from nodectl.lifecycle.why import Explanation, PastEnding, explain
 @json_option
 @node_options
 def why(services: tuple[str, ...], as_json: bool) -> None:
-    """Explain each last exit and present trouble.
+    """Explain why each service last exited, or is not ready.
 
     \b
     Example:
