@@ -2,7 +2,7 @@
 # `ray up`, and install nodectl beside Ray in its setup_commands. With the shim you need
 # neither: see docs/shim.md.
 #
-# `ray up` looks for the words "ray start" here, and warns that Ray will not be started. It is.
+# `ray up` looks for the words "ray start" here, and wrongly warns that Ray will not be started.
 head_start_ray_commands:
   - nodectl stop
   - >-

@@ -12,7 +12,7 @@ data:
     http = "0.0.0.0:8780"  # The kubelet probes the pod's address, not loopback.
 
     [ray]
-    head = true            # For a worker: address = "HEAD_SERVICE:6379"
+    head = true            # For a worker node: address = "HEAD_SERVICE:6379"
     args = ["--num-cpus=${CPUS}"]
     stop = { drain_timeout = "100s", timeout = "10s" }
 ---

@@ -34,7 +34,7 @@ stop_cluster() {
   if [[ $command_pid ]] && kill "$command_pid" 2>/dev/null; then
     timeout 20 tail --pid="$command_pid" -f /dev/null || true
   fi
-  # The head goes last: a worker cannot drain without it.
+  # The head goes last: a worker node cannot drain without it.
   on_workers nodectl stop --grace-period=45s || true
   nodectl stop --grace-period=45s
 }
