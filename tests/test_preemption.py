@@ -98,6 +98,11 @@ def test_a_notice_from_gcp_may_be_as_old_as_an_outage(cloud, monkeypatch, outage
     assert ask().seconds == left
 
 
+def test_a_notice_from_gcp_that_a_new_daemon_finds_is_not_taken_as_fresh(cloud):
+    cloud.give_notice(30)
+    assert asker("gcp", cloud.address)().seconds == 15
+
+
 def test_a_token_is_kept(cloud):
     ask = asker("aws", cloud.address)
     assert (ask(), ask()) == (None, None)
@@ -171,13 +176,13 @@ def test_a_node_outlasts_a_bad_answer_and_then_stops_in_time_for_a_notice(node, 
     assert cloud.asked == []
 
     cloud.raw = b"HTTP/1.1 200 OK\r\n\r\nperhaps"
-    node.configure(node=cloud.config("gcp", notice=4), deaf=deaf, other=SLEEP)
+    node.configure(node=cloud.config("gcp", notice=6), deaf=deaf, other=SLEEP)
     assert re.search(r"update +\[node\] +preemption", node("reload").stdout)
     wait_for(lambda: cloud.asked)
     assert node.status()["ready"]
 
     daemon = node.status()["pids"]["daemon"]
-    cloud.give_notice(4)
+    cloud.give_notice(6)
     cloud.raw = None
     wait_for((node.folder / "reason").exists)
     kill(daemon)

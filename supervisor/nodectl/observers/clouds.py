@@ -3,6 +3,7 @@
 The calls go straight to the configured address: through no proxy, and after no redirect.
 """
 
+import math
 import time
 import urllib.parse
 from collections.abc import Mapping
@@ -92,8 +93,8 @@ class Aws(Cloud):
 
 class Gcp(Cloud):
     _etag = b""
-    _clear_at: float | None = None
-    """When it last said that there was no notice."""
+    _clear_at = -math.inf
+    """When it last told this daemon that there was no notice. The last may have hung for long."""
 
     async def notice(self) -> Notice | None:
         target, asked = "/computeMetadata/v1/instance/preempted", time.monotonic()
@@ -102,7 +103,7 @@ class Gcp(Cloud):
             target += f"?{urllib.parse.urlencode(wait)}"
         self.hold = 0  # After a failure, the next question is a plain one.
         answer = await self._call("GET", target, {"Metadata-Flavor": "Google"})
-        unwatched = self.interval if self._clear_at is None else asked - self._clear_at
+        unwatched = asked - self._clear_at
         if not (found := notices.from_gcp(answer.content, self.config.notice, unwatched)):
             self._etag, self._clear_at = answer.headers.get(b"etag", b""), time.monotonic()
             self.hold = 5 if self._etag else 0
