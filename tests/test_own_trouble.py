@@ -241,6 +241,21 @@ def test_a_daemon_with_no_descriptor_still_sweeps_what_a_killed_keeper_left(node
     assert node.wait("one", restarts=1)["last_exit"]["kind"] == "keeper_lost"
 
 
+@pytest.mark.slow
+def test_with_more_runs_than_descriptors_a_helper_and_a_new_warden_still_fit(node):
+    node.configure(a={"command": SLEEP, "stop": {"drain": ["touch", "drained"]}, "replicas": 45})
+    said = node("start", "--no-wait", under=["prlimit", "--nofile=100"]).stderr
+    assert "45 instances need 154 descriptors" in said
+    wait_for(lambda: "cannot be launched" in node("status", code=None).stdout)
+    pid = node.wait("a.0", ready=True)["pid"]
+    kill(*node.pids(role="warden"))
+    wait_for(lambda: "was replaced" in node("events").stdout)
+    assert node.service("a.0")["pid"] == pid
+    node("stop", "a.0")
+    assert (node.folder / "drained").exists()
+    assert node.own_log().count("the warden") == 1
+
+
 def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
     node.configure(one=SLEEP)
     node("start", under=["prlimit", "--nofile=256"])

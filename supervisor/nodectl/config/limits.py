@@ -1,7 +1,7 @@
 """Reads the tables `limits` and `log`."""
 
 import resource
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from nodectl.config import table
 from nodectl.config.table import Table
@@ -13,6 +13,7 @@ from nodectl.host import linux, procfs
 _CPU_PERIOD = 100_000
 _SMALLEST_LOG = 1024
 _CAP_SYS_RESOURCE = 24
+_DESCRIPTORS_OF_A_NODE, _DESCRIPTORS_OF_AN_INSTANCE = 64, 2
 _NO_LIMIT = ("max", "unlimited", "infinity")
 
 
@@ -37,9 +38,9 @@ def read_limits(source: Table, scope: Scope) -> tuple[dict[str, int | None], dic
 
 
 def unsettable(
-    specs: Iterable[ServiceSpec], inherited: Iterable[tuple[int, int, int]] = ()
+    specs: Collection[ServiceSpec], inherited: Iterable[tuple[int, int, int]] = ()
 ) -> list[str]:
-    """Return a warning for each rlimit that a launch would fail to set.
+    """Return a warning for each rlimit that a launch would fail to set, or that the node outgrows.
 
     `inherited` has the rlimits of a running node. Without it, those of this process count.
     """
@@ -51,6 +52,12 @@ def unsettable(
         hard = of_node.get(number, linux.get_limit(number)[1])
         if value and (why := _why_unsettable(name, value, hard)):
             found.append(f"{where}.limits.{name}: {value} cannot be set, since {why}")
+    hard = of_node.get(resource.RLIMIT_NOFILE, linux.get_limit(resource.RLIMIT_NOFILE)[1])
+    if hard < (needed := _DESCRIPTORS_OF_A_NODE + _DESCRIPTORS_OF_AN_INSTANCE * len(specs)):
+        found.append(
+            f"{len(specs)} instances need {needed} descriptors, and nodectl's own hard limit is"
+            f" {hard}, so some may not start (raise `ulimit -Hn`, or LimitNOFILE= in its unit)"
+        )
     return found
 
 

@@ -48,7 +48,8 @@ _MOST_OWED = 2
 """While the launcher owes us more keepers than this, further launches gather."""
 _LONGEST_BACKLOG = 1 << 20
 """A daemon that is further behind gets only what is in the journals."""
-_SPARE_DESCRIPTORS = 8
+_SPARE_IN_RECOVERY, _SPARE_AFTER_HELPER, _SPARE_AFTER_SERVICE = 8, 16, 32
+"""Descriptors to leave free. With the most runs, a helper and a new warden must still fit."""
 _DESCRIPTORS_OF_A_RUN = 10
 _CHECKS_PER_BEAT = 4
 _STORE_AGAIN_AFTER = 2.0
@@ -95,7 +96,10 @@ class Warden:
             self._disk.doubt(earlier_wardens)
         for pid in keepers:
             self._beat()
-            with contextlib.suppress(FileNotFoundError, PermissionError), self._low_ones_spared():
+            with (
+                contextlib.suppress(FileNotFoundError, PermissionError),
+                _spared(_SPARE_IN_RECOVERY),
+            ):
                 self._recover(pid)
         if self._launcher:
             self._loop.add(self._launcher.fileno(), self._lose_launcher)
@@ -251,8 +255,9 @@ class Warden:
         keepers, fds = [], []
         with contextlib.ExitStack() as until_sent:
             for order in orders:
+                is_service = order["log"] and not order["remains"]
                 try:
-                    with self._low_ones_spared():
+                    with _spared(_SPARE_AFTER_SERVICE if is_service else _SPARE_AFTER_HELPER):
                         keeper, own = self._prepare(order, until_sent)
                 except OSError as error:
                     why, now = f"{CANNOT_START}: {error.strerror or error}", time.monotonic()
@@ -311,14 +316,6 @@ class Warden:
             "count": len(fds),
         }
         return keeper, fds
-
-    @contextlib.contextmanager
-    def _low_ones_spared(self) -> Iterator[None]:
-        """Keep the lowest descriptors from being used for good. A stop needs some, at any limit."""
-        with contextlib.ExitStack() as held:
-            for _ in range(_SPARE_DESCRIPTORS):
-                held.callback(os.close, os.dup(0))
-            yield
 
     def _spare_descriptors(self, runs: Sequence[KeptRun]) -> None:
         """Close what can be opened again, if these are too many runs for our limit."""
@@ -411,3 +408,12 @@ class Warden:
             self._stored_at = now
             while self._unstored:
                 self._on_change(self._unstored.pop())
+
+
+@contextlib.contextmanager
+def _spared(count: int) -> Iterator[None]:
+    """Keep the lowest descriptors from being used for good. A stop needs some, at any limit."""
+    with contextlib.ExitStack() as held:
+        for _ in range(count):
+            held.callback(os.close, os.dup(0))
+        yield
