@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -17,7 +18,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import nodectl
-from harness import ROOT, SLEEP, TOOLS, kill, shell, strangers, taking, wait_for
+from harness import ROOT, SLEEP, TOOLS, kill, python, shell, strangers, taking, wait_for
 
 NUMBERS = "".join(f"{number}\n" for number in range(1, 50001))
 
@@ -53,6 +54,36 @@ def test_a_state_folder_that_lacks_something_is_named_with_the_remedy(node, call
         assert f"the state folder {node.state} cannot hold a {kind}" in said
         assert "--state-dir" in said
     assert not strangers()
+
+
+def test_a_process_that_hidepid_hides_from_its_own_user_is_stopped(nodes, nobody):
+    node = nodes(uid=nobody)
+    not_dumpable = "import ctypes, signal, time; ctypes.CDLL(None).prctl(4, 0)\n"
+    deaf = "signal.signal(15, lambda *_: print('term')); print('up'); time.sleep(300)"
+    node.configure(one={"command": python(not_dumpable + deaf), "stop": {"timeout": 0.5}})
+    hiding = ["unshare", "--mount", "sh", "-ec", 'mount -t proc -o hidepid=2 proc /proc; exec "$@"']
+    user = ["sh", "setpriv", f"--reuid={nobody}", f"--regid={nobody}", "--clear-groups"]
+    node("start", under=hiding + user, user=0, group=0)
+    wait_for(lambda: node.log("one"))
+    assert "killed 1" in node("stop").stdout
+    assert node.log("one") == "up\nterm\n"
+
+
+def test_root_without_cap_sys_ptrace_takes_no_exit_code_for_0(nobody):
+    code = f"""
+import os
+from nodectl.host import procfs
+for uid in (0, {nobody}):
+    if (pid := os.fork()) == 0:
+        os.setuid(uid)
+        os._exit(7)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    print(procfs.wait_status(procfs.read(pid)))
+    os.wait()
+"""
+    as_in_docker = ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
+    said = subprocess.check_output([*as_in_docker, sys.executable, "-c", code], text=True)
+    assert said.split() == [str(7 << 8), "None"]
 
 
 def test_no_limit_is_stored_alike_by_every_python(node):

@@ -1,8 +1,10 @@
 """A warden or a keeper that dies or sticks is found and replaced, and nothing is lost."""
 
 import contextlib
+import json
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -100,3 +102,16 @@ def test_a_wait_for_a_core_is_no_silence_but_running_and_sleeping_are(monkeypatc
 
     assert (lasted("S", 0), lasted("R", 1)) == (10, 10)
     assert lasted("R", 0.1) == pytest.approx(2.8)
+
+
+def test_a_handover_too_long_for_a_variable_reaches_the_next_process(tmp_path):
+    runs = [
+        f"{'n' * 48}.{replica}@1{helper}" for replica in range(2000) for helper in ("", "+live")
+    ]
+    sent = {"folder": str(tmp_path), "fds": {}, "fifos": {}, "inherited": runs}
+    assert len(text := json.dumps(sent)) > 128 << 10
+    imports = "import json, sys; from nodectl.host import handover; "
+    (tmp_path / "next.py").write_text(imports + "print(json.dumps(handover.unpack()))")
+    first = python(imports + "handover.execute(sys.executable, 'next', json.load(sys.stdin))")
+    env = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    assert json.loads(subprocess.check_output(first, input=text, text=True, env=env)) == sent

@@ -122,10 +122,12 @@ def read(pid: int) -> Process | None:
 
 
 def wait_status(zombie: Process) -> int | None:
-    """Return the status that a zombie's parent would get. Another user's reads as unknown."""
+    """Return the status that a zombie's parent would get, if the kernel tells us."""
     with contextlib.suppress(OSError, IndexError):
-        if os.geteuid() in (0, os.stat(f"/proc/{zombie.pid}").st_uid):
-            return int(read_file(f"/proc/{zombie.pid}/stat").rpartition(b")")[2].split()[49])
+        # It shows 0 to whoever may not trace the process, root included. Only this read says so.
+        with contextlib.suppress(FileNotFoundError):
+            os.readlink(f"/proc/{zombie.pid}/exe")
+        return int(read_file(f"/proc/{zombie.pid}/stat").rpartition(b")")[2].split()[49])
     return None
 
 
@@ -145,6 +147,9 @@ def identify(pid: int) -> tuple[int, int]:
 
 def find(identity: "Identity") -> Process | None:
     """Return the process with this identity, if it is alive."""
+    if identity[1] < 0:
+        pid, parent = identity[0], -identity[1]
+        return _hidden(pid, parent) if pid in _child_pids(parent) else None
     process = read(identity[0])
     return process if process and process.started == identity[1] and process.alive else None
 
@@ -208,21 +213,36 @@ def below(root: int, children: dict[int, list[Process]]) -> list[Process]:
     return found
 
 
-def descendants(root: int) -> list[Process]:
+def descendants(root: int, with_hidden: bool = False) -> list[Process]:
     if not LISTS_CHILDREN:
         return below(root, by_parent(scan()))
-    found = _children(root)
+    found = _children(root, with_hidden)
     for process in found:  # Grows as it is walked.
-        found += _children(process.pid)
+        found += _children(process.pid, with_hidden)
     return found
 
 
-def _children(parent: int) -> list[Process]:
-    pids = []
+def _children(parent: int, with_hidden: bool) -> list[Process]:
+    found = (read(pid) or (with_hidden and _hidden(pid, parent)) for pid in _child_pids(parent))
+    return [child for child in found if child and child.ppid == parent]
+
+
+def _child_pids(parent: int) -> list[int]:
+    pids: list[int] = []
     with contextlib.suppress(OSError):
         for thread in _open(os.listdir, f"/proc/{parent}/task"):
-            pids += read_file(f"/proc/{parent}/task/{thread}/children").split()
-    return [child for pid in pids if (child := read(int(pid))) and child.ppid == parent]
+            pids += map(int, read_file(f"/proc/{parent}/task/{thread}/children").split())
+    return pids
+
+
+def _hidden(pid: int, parent: int) -> Process | None:
+    """Stand in for a child that `hidepid` hides, as it does our own setuid and non-dumpable ones.
+
+    Its start time is hidden too, so its identity has minus its parent's PID in that place.
+    """
+    if os.path.exists(f"/proc/{pid}/stat") or not exists(pid):
+        return None
+    return Process(pid, -parent, parent, 0, 0, "S", 1, "hidden")
 
 
 def send_signal(identity: "Identity", signum: int) -> bool:

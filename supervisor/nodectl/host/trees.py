@@ -86,7 +86,7 @@ class Descendants:
 
     def members(self, table: Table) -> list[Process]:
         if procfs.LISTS_CHILDREN:
-            found = procfs.descendants(self.keeper)
+            found = procfs.descendants(self.keeper, with_hidden=True)
         else:  # The cgroup spares a scan of every process.
             found = _in_cgroup(self.cgroup) or procfs.below(self.keeper, table.children)
         return [process for process in found if process.alive]
