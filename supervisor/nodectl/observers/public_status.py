@@ -44,6 +44,7 @@ class PublicStatus(Observer):
         shown = msgspec.to_builtins(redacted(self._views.status()))
         ray = msgspec.to_builtins(self._views.engine.observers.sections().get("ray"))
         shown["ray"] = ray and {key: ray[key] for key in _RAY_FIELDS if key in ray}
+        shown["changed_files"] = []  # Their names are for the owner.
         if ray and "checks" in ray:
             checks = ray["checks"].items()
             shown["ray"]["checks"] = {name: {"ok": c["ok"], "detail": None} for name, c in checks}
