@@ -243,9 +243,9 @@ def test_a_daemon_with_no_descriptor_still_sweeps_what_a_killed_keeper_left(node
 
 @pytest.mark.slow
 def test_with_more_runs_than_descriptors_a_helper_and_a_new_warden_still_fit(node):
-    node.configure(a={"command": SLEEP, "stop": {"drain": ["touch", "drained"]}, "replicas": 45})
-    said = node("start", "--no-wait", under=["prlimit", "--nofile=100"]).stderr
-    assert "45 instances need 154 descriptors" in said
+    node.configure(a={"command": SLEEP, "stop": {"drain": ["touch", "drained"]}, "replicas": 70})
+    said = node("start", "--no-wait", under=["prlimit", "--nofile=160"]).stderr
+    assert "70 instances need 204 descriptors" in said
     wait_for(lambda: "cannot be launched" in node("status", code=None).stdout)
     pid = node.wait("a.0", ready=True)["pid"]
     kill(*node.pids(role="warden"))
@@ -253,6 +253,7 @@ def test_with_more_runs_than_descriptors_a_helper_and_a_new_warden_still_fit(nod
     assert node.service("a.0")["pid"] == pid
     node("stop", "a.0")
     assert (node.folder / "drained").exists()
+    assert "killed" not in node("stop", "--no-drain").stdout
     assert node.own_log().count("the warden") == 1
 
 

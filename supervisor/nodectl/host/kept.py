@@ -62,8 +62,8 @@ class Host(NamedTuple):
     tell: Callable[["KeptRun", FromKeeper | Lost], None]
     changed: Callable[["KeptRun"], None]
     """Called when a run may need `advance`, or may be over."""
-    used: Callable[[list["KeptRun"]], None]
-    """Called when runs have opened files that they can open again."""
+    used: Callable[["KeptRun"], None]
+    """Called when a run has opened files that it can open again."""
 
 
 class KeptRun:
@@ -116,7 +116,7 @@ class KeptRun:
     # The journal
 
     def _used(self) -> None:
-        self._host.used([self])
+        self._host.used(self)
 
     def _tell(self, message: FromKeeper) -> None:
         self._host.tell(self, message)

@@ -26,7 +26,7 @@ class Pump:
         files: Ledger,
         pipe: int,
         tell: Callable[[Output], None],
-        after_logging: Callable[[], None],
+        after_use: Callable[[], None],
     ) -> None:
         self.tail = b""
         """The end of a helper's output."""
@@ -37,7 +37,7 @@ class Pump:
         self._ledger = files
         self._pipe = pipe
         self._tell = tell
-        self._after_logging = after_logging
+        self._after_use = after_use
         self._reading = self._closed = self._followed = self._widened = False
         self._told_at: float | None = 0.0
         """None while news is waiting to be told."""
@@ -80,6 +80,7 @@ class Pump:
             else:
                 self.tail = (self.tail + os.read(self._pipe, 1 << 16))[-_TAIL:]
                 self._ledger.put(ledger.TAIL_AT, self.tail)
+        self._after_use()
         return True
 
     def _append(self) -> None:
@@ -98,7 +99,6 @@ class Pump:
             self._ledger.put(ledger.DROPPED_AT, b"%d" % self.dropped)
         if dropped or self._followed:
             self._have_news()
-        self._after_logging()
 
     def _have_news(self) -> None:
         if self._told_at is not None:

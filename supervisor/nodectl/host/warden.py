@@ -129,7 +129,6 @@ class Warden:
         run = self._runs[name] = KeptRun(self._host, request, files, self._pipes[name])
         run.listen(bell)
         run.recover(frames)
-        self._spare_descriptors([run])
 
     # The launcher
 
@@ -317,12 +316,15 @@ class Warden:
         }
         return keeper, fds
 
-    def _spare_descriptors(self, runs: Sequence[KeptRun]) -> None:
-        """Close what can be opened again, if these are too many runs for our limit."""
+    def _spare_descriptors(self, used: KeptRun) -> None:
+        """Close what can be opened again, if the runs are too many for our limit.
+
+        It is called after each use of a run, since a stop uses them all in one turn.
+        """
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         was_short, self._is_short = self._is_short, len(self._pipes) * _DESCRIPTORS_OF_A_RUN > limit
         if self._is_short:
-            for run in runs if was_short else self._runs.values():
+            for run in [used] if was_short else self._runs.values():
                 if run.keeper:
                     run.ledger.close()
                 if run.pump.log:
@@ -332,6 +334,7 @@ class Warden:
 
     def _on_change(self, run: KeptRun) -> None:
         self._changed[run] = None
+        self._spare_descriptors(run)
 
     def _on_disk_change(self) -> None:
         for run in self._runs.values():
@@ -352,11 +355,11 @@ class Warden:
             for run in changed:
                 self._beat()
                 self._advance(run, table, pause)
+                self._spare_descriptors(run)
             if self._daemon:
                 self._daemon.flush()
             for run in changed:
                 self._tidy(run)
-            self._spare_descriptors(changed)
         self._launch_waiting()
         runs = self._runs.values()
         return bool(self._launcher or self._leaving or any(run.end != "lost" for run in runs))
