@@ -56,8 +56,9 @@ _HEAD_START = 0.3
 _THREADS = 4
 _LATER_MODULES = ("nodectl.api.servers", "nodectl.config.containment", "nodectl.config.load")
 """Imported after the first launches, and not on first use: the installation may change."""
-_GRPC_MODULES = ("nodectl.api.grpc_service", "nodectl.engine.network_probes")
 _OPTIONAL_MODULES = (
+    "nodectl.api.grpc_service",
+    "nodectl.engine.grpc_probe",
     "nodectl.engine.process_probe",
     "nodectl.ray.driver",
     "nodectl.ray.nodes",
@@ -172,7 +173,6 @@ class Daemon:
             )
         _load(_LATER_MODULES)
         if not self._handover["stop"]:
-            _load(_GRPC_MODULES)
             from nodectl.observers.preemption import PreemptionWatch
 
             engine.observers.add(PreemptionWatch(self._operations))
@@ -201,7 +201,7 @@ def _thread_pool() -> ThreadPoolExecutor:
 
 
 def _check(folder: Folder) -> None:
-    _load([*_LATER_MODULES, *_GRPC_MODULES, *_OPTIONAL_MODULES])
+    _load([*_LATER_MODULES, *_OPTIONAL_MODULES])
     stored.require(folder)
     print(__version__)
 

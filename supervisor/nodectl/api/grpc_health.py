@@ -49,13 +49,15 @@ class GrpcHealth(Observer):
             self._views.engine.storage.touch()
 
     async def run(self) -> None:
-        from nodectl.api import grpc_service
-
         if not self._listener:
             self._views.engine.recorder.warn("the port for gRPC health is taken; retrying")
         while not self._listener:
             await asyncio.sleep(1)
             self.bind()
+        if not units.address(self._views.engine.state.launch.spec.grpc)[1]:
+            await _first_client(self._listener)  # Few ask at a chance port, and gRPC takes 15 MB.
+        from nodectl.api import grpc_service
+
         self._inner = f"nodectl/grpc/{os.urandom(8).hex()}"
         server = await grpc_service.serve(self._views, self._inner, 2 * self._pool_size)
         try:
@@ -111,3 +113,12 @@ class GrpcHealth(Observer):
                         directions.create_task(copy(server, client, b""))
         except* OSError:
             pass
+
+
+async def _first_client(listener: socket.socket) -> None:
+    loop, waiting = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, waiting.set)
+    try:
+        await waiting.wait()
+    finally:
+        loop.remove_reader(listener)

@@ -7,22 +7,10 @@ import ssl
 import urllib.parse
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-import grpc
 import h11
 
 from nodectl.core import units
 from nodectl.engine import shortage
-from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
-
-GRPC_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    # So that a new channel does not inherit the failures and the backoff of an earlier one.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_receive_message_length", 256 << 20),
-    # A fixed window. The pings that size one would be a quarter of the cost of each check.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 << 20),
-)
 
 
 class ProbeError(Exception):
@@ -87,18 +75,4 @@ async def http_status(url: str) -> int:
     return event.status_code
 
 
-async def grpc_health(address: str, service: str) -> None:
-    async with grpc.aio.insecure_channel(address, GRPC_OPTIONS) as channel:
-        check = channel.unary_unary(
-            HEALTH_CHECK, HealthRequest.SerializeToString, HealthReply.FromString
-        )
-        try:
-            reply = await check(HealthRequest(service=service))
-        except grpc.aio.AioRpcError as error:
-            raise ProbeError(f"{address}: {error.code().name}") from None
-    if reply.status != HealthStatus.SERVING:
-        names = {status.value: status.name for status in HealthStatus}
-        raise ProbeError(names.get(reply.status, f"status {reply.status}"))
-
-
-BY_KIND: dict[str, Callable[..., Awaitable[None]]] = {"http": http, "tcp": tcp, "grpc": grpc_health}
+BY_KIND: dict[str, Callable[..., Awaitable[None]]] = {"http": http, "tcp": tcp}

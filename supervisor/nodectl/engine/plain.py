@@ -103,11 +103,16 @@ class PlainDriver:
             fault = await process_probe.probe(context, name, probe.target[0], timeout)
             return fault, time.monotonic()
         with shortage.importing():
-            from nodectl.engine import network_probes  # Imported late: gRPC is slow to load.
+            from nodectl.engine import network_probes  # Imported late: no launch is to wait.
+
+            if not (ask := network_probes.BY_KIND.get(probe.kind)):
+                from nodectl.engine import grpc_probe
+
+                ask = grpc_probe.probe
         deadline = time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):
-                await network_probes.BY_KIND[probe.kind](*probe.target)
+                await ask(*probe.target)
         except network_probes.ProbeError as error:
             fault = str(error)
         except TimeoutError:

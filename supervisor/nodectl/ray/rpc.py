@@ -13,7 +13,7 @@ from nodectl.core.ray import output
 from nodectl.core.ray.deaths import WorkerEntry
 from nodectl.core.ray.work import Actor, Work, Worker
 from nodectl.core.ray_state import StoreUsage
-from nodectl.engine.network_probes import GRPC_OPTIONS
+from nodectl.engine.grpc_probe import GRPC_OPTIONS
 from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
 from nodectl.ray import messages
 from nodectl.ray.messages import CLASSES
