@@ -400,6 +400,29 @@ def test_probes_drains_restarts_and_stops_need_no_disk(node, tmpfs, trouble):
     assert (node.folder / "drains").read_text() == "\n\n"
 
 
+@pytest.mark.parametrize("command", ["stop", "start"])
+def test_a_node_whose_launcher_died_is_stopped_or_adopted_on_a_read_only_disk(node, tmpfs, command):
+    node.start(one=SLEEP)
+    pid = node.service("one")["pid"]
+    kill(*node.status()["pids"].values())
+    subprocess.run(["mount", "--bind", "-o", "ro", tmpfs, tmpfs], check=True)
+    if command == "start":
+        assert node.json("start")["services"][0]["pid"] == pid
+    assert "no process is left" in node("stop").stdout
+    wait_for(lambda: not strangers())
+    subprocess.run(["umount", "--lazy", tmpfs], check=True)
+
+
+def test_a_node_whose_files_were_write_protected_is_still_stopped(nodes, nobody):
+    node = nodes(uid=nobody)
+    node.start(one=SLEEP)
+    subprocess.run(["chmod", "-R", "a-w", node.state], check=True)
+    assert "no process is left" in node("stop").stdout
+    assert "chmod" in node("start", code=1).stderr
+    subprocess.run(["chmod", "-R", "u+w", node.state], check=True)
+    node("stop", code=None)  # The last one could not remove the run's files.
+
+
 @pytest.mark.parametrize("removed", ["the node's", "all"])
 def test_a_node_whose_folder_was_removed_is_found_and_stopped_and_not_started_twice(node, removed):
     node.start(one=SLEEP)

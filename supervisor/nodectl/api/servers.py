@@ -22,7 +22,9 @@ def start(
         views.endpoints.http = units.join_address(*listener.getsockname()[:2])
         tasks.spawn(http.Server(routes, listener).serve_listener())
     routes = routes + control.Control(operations, nodes).routes()
-    servers = [http.Server(routes, socket.socket(fileno=fds["control"]))]
+    servers = []
+    if "control" in fds:
+        servers.append(http.Server(routes, socket.socket(fileno=fds["control"])))
     if "spare" in fds:
         servers.append(http.Server(routes, socket.socket(fileno=fds["spare"]), spare.may_control))
     for server in servers:

@@ -1,6 +1,7 @@
 """The layout of a node's state folder, and Unix sockets in it at any path length."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -63,7 +64,12 @@ class Folder:
 
     def try_lock(self) -> int | None:
         """Take the lock that a node's launcher and daemon hold for as long as either lives."""
-        fd = records.private(self.lock, os.O_RDWR | os.O_CREAT)
+        try:
+            fd = records.private(self.lock, os.O_RDWR | os.O_CREAT)
+        except OSError as error:
+            if error.errno != errno.EROFS or not os.path.exists(self.lock):
+                raise
+            fd = os.open(self.lock, os.O_RDONLY)  # What runs must still be stopped or adopted.
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -490,7 +490,9 @@ class Handover(TypedDict):
 
     folder: str
     fds: dict[str, int]
-    """The descriptors "lock", "launch" (a file of what to run), "control" and perhaps "http".
+    """The descriptors "lock", "launch" (a file of what to run), "control" or "spare" or both, and
+    perhaps "http".
+
     A daemon also gets "launcher" and "warden". Through the latter it sends each warden one end of
     a new connection."""
     cgroup: str | None

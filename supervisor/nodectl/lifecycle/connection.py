@@ -214,7 +214,12 @@ class Connection:
     def _try_sockets(self, timeout: float) -> socket.socket | None:
         folder = self.folder
         if disk.answers(folder.path):
-            return sockets.connect(folder.control, timeout) or spare.connect(folder, timeout)
+            try:
+                return sockets.connect(folder.control, timeout) or spare.connect(folder, timeout)
+            except PermissionError:  # As after `chmod -R a-w`.
+                if not (connection := spare.connect(folder, timeout)):
+                    raise
+                return connection
         if not (connection := spare.connect(folder, timeout)):
             disk.require(folder.path)
         return connection or sockets.connect(folder.control, timeout)

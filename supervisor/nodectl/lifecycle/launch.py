@@ -57,7 +57,8 @@ def take_lock(folder: Folder, descriptors: contextlib.ExitStack) -> int | None:
         if (fd := folder.try_lock()) is None:
             return None
         descriptors.callback(os.close, fd)
-        os.chmod(folder.path, 0o700)
+        if os.stat(folder.path).st_mode & 0o777 != 0o700:
+            os.chmod(folder.path, 0o700)
         os.makedirs(folder.runs, 0o700, exist_ok=True)
     except UnfitError as error:
         raise NodectlError(str(error)) from None
@@ -205,13 +206,18 @@ class LockedNode:
         self._descriptors.callback(os.close, launch_fd)
         with open(launch_fd, "wb", closefd=False) as file:
             file.write(json.dumps(msgspec.to_builtins(launch)).encode())
-        control = self._descriptors.enter_context(sockets.listen(self._folder.control))
-        fds = {"lock": self._lock, "launch": launch_fd, "control": control.fileno()}
+        fds = {"lock": self._lock, "launch": launch_fd}
         with contextlib.suppress(OSError):  # Any user could hold the address.
             listener = self._descriptors.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(spare.address(self._folder))
             listener.listen(1024)
             fds["spare"] = listener.fileno()
+        try:
+            control = self._descriptors.enter_context(sockets.listen(self._folder.control))
+            fds["control"] = control.fileno()
+        except OSError as error:  # The folder is read-only, or has no free inode.
+            if "spare" not in fds:
+                raise NodectlError(f"cannot make {self._folder.control}: {error}") from None
         if http:
             fds["http"] = http.fileno()
         return {

@@ -46,7 +46,8 @@ def is_foreign(folder: Folder) -> bool:
 
 def refusal(folder: Folder) -> NodectlError:
     """The error for a node that is closed to this user."""
-    uid = uid_of(folder) or 0
+    if (uid := uid_of(folder) or 0) == os.geteuid():
+        return NodectlError(f"cannot use {folder.path}: permission denied (`chmod -R u+rwX` it)")
     allowed = f"{user_name(uid)} and root" if uid else "root"
     return NodectlError(
         f"{folder.name} is another user's node: only {allowed} may use {folder.path}"
