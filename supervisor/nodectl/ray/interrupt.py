@@ -54,11 +54,11 @@ async def bar_new_work(ray: RayRun, plan: StopPlan) -> None:
 
 
 def prepare(ray: RayRun, plan: StopPlan, work: Work, trains: bool) -> None:
-    """Store who is held back, and give the keeper that order in case the daemon hangs."""
+    """Store who is held back, and give the warden that order in case the daemon hangs."""
     _choose(ray, work, trains, final=False)
     members = ray.context.members()
     waves = stopping.waves(ray.state, members, ray.roles(members), plan)
-    # The keeper has the time of the signal already, and a later one does not replace it.
+    # The warden has the time of the signal already, and a later one does not replace it.
     ray.context.signal(replace(plan, term_at=plan.kill_at), waves)
 
 
@@ -72,7 +72,7 @@ def _choose(ray: RayRun, work: Work, trains: bool, final: bool) -> None:
 
 
 def send_waves(ray: RayRun, plan: StopPlan) -> None:
-    """Have the keeper send the stop signal, in the order that follows from what is known now."""
+    """Have the warden send the stop signal, in the order that follows from what is known now."""
     members = ray.context.members()
     role = ray.roles(members)
     if not ray.state.interruption.final and not stopping.must_look(
@@ -112,7 +112,7 @@ async def _report(ray: RayRun) -> tuple[Report, str]:
         except CallError as error:
             if not error.unknown:
                 raise
-            # There, a node that ends during a drain counts as preempted.
+            # In a Ray without that call, a node that ends during a drain counts as preempted.
             await mark_draining(ray, _plan(ray), interrupt.REPORT_WITHIN)
             return "too old", ""
     except CallError as error:

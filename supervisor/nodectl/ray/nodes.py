@@ -33,7 +33,7 @@ class Cluster(Struct, frozen=True):
 
 
 async def fetch(gcs: Gcs, own_id: str | None) -> Cluster:
-    """Raises `CallError`."""
+    """Ask the GCS for every node and its resources. Raises `CallError`."""
     nodes, available = await asyncio.gather(gcs.nodes(_TIMEOUT), gcs.available(_TIMEOUT))
     ordered = sorted(
         nodes, key=lambda n: (n.state == "dead", not n.is_head, n.address, n.started_ms)

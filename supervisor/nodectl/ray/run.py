@@ -57,13 +57,13 @@ class RayRun:
 
     @property
     def gcs(self) -> Gcs:
-        """On a head, its address is known only once the raylet has been seen."""
+        """The connection to the GCS. A head's address is known only once its raylet is seen."""
         flags = self.state.raylet
         return self._peers.gcs(self.spec.address or (flags.gcs_address if flags else ""))
 
     @property
     def raylet(self) -> Raylet:
-        """Only for a node that has joined."""
+        """The connection to the raylet, which must have joined."""
         assert self.state.joined
         return self.raylet_at(self.state.joined.port)
 

@@ -32,7 +32,7 @@ async def await_ray_start(ray: RayRun, folder: Folder) -> None:
     context = ray.context
     context.post(e.BecameUnready(context.run, "`ray start` is running"))
     while not context.state.detached:
-        # `ray start` does not say if a lesser component has died, so note each that we see.
+        # `ray start` does not say if an optional component has died, so note each that we see.
         ray.save(replace(ray.state, seen=ray.state.seen.union(roles.components(context.members()))))
         await context.until(lambda: context.state.detached, _LOOK_EVERY)
     while True:
