@@ -10,7 +10,7 @@ from harness import ROOT, SLEEP
 from nodectl import client
 from nodectl.cli.app import nodectl
 from nodectl.core.exits import Kind
-from nodectl.core.ray.deaths import Ledger
+from nodectl.core.ray.deaths import DeathTally
 from nodectl.core.ray_state import StoreUsage
 from nodectl.core.service import Phase
 from nodectl.ray import deaths, observer
@@ -72,7 +72,7 @@ def test_the_reference_has_every_metric(node):
     names = {family.name for family in text_string_to_metric_families(node.http("/metrics")[1])}
     ray = observer.RunningRayStatus(store=StoreUsage(0, 1))
     names |= {
-        f"nodectl_{metric.name}" for metric in [*observer.metrics(ray), deaths.metric(Ledger())]
+        f"nodectl_{metric.name}" for metric in [*observer.metrics(ray), deaths.metric(DeathTally())]
     }
     documented = first_column(sections("api.md")["Metrics"])
     assert {f"nodectl_{name.removesuffix('_total')}" for name in documented} == names

@@ -13,7 +13,7 @@ import rays
 from harness import SLEEP, is_alive, kill, running, wait_for
 from nodectl.core.orphans import Owner
 from nodectl.core.ray import deaths, worker_logs
-from nodectl.core.ray.deaths import Death, Ledger, WorkerEntry
+from nodectl.core.ray.deaths import Death, DeathTally, WorkerEntry
 from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.lifecycle.ray_logs import Tail
@@ -305,15 +305,15 @@ def test_the_raylets_log_names_the_worker_that_it_dismissed_and_not_the_dead_own
 
 
 def test_a_storm_of_deaths_is_counted_whole_and_recorded_sparingly():
-    ledger, told = Ledger(), []
+    tally, told = DeathTally(), []
     for pid in range(3000):  # Ten a second.
-        ledger = ledger.plus(Death(pid, "signal", "died", None, None, Owner(), [], 0))
-        if (now := pid / 10) >= ledger.allowance.next_at:
-            told.append(ledger.untold)
-            ledger = ledger.told(now)
+        tally = tally.plus(Death(pid, "signal", "died", None, None, Owner(), [], 0))
+        if (now := pid / 10) >= tally.allowance.next_at:
+            told.append(tally.untold)
+            tally = tally.told(now)
     assert len(told) == 10 + 9
-    assert sum(1 + death.skipped for death in [*told, ledger.untold]) == 3000
-    assert (ledger.counts, ledger.untold.pid) == ({"signal": 3000}, 2999)
+    assert sum(1 + death.skipped for death in [*told, tally.untold]) == 3000
+    assert (tally.counts, tally.untold.pid) == ({"signal": 3000}, 2999)
 
 
 def test_the_end_of_a_process_that_is_not_our_child_is_awaited():

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from nodectl.core.exits import Exit
 
-Report = Literal["made", "too old", "failed"]
+ReportOutcome = Literal["made", "too old", "failed"]
+"""What came of telling the GCS of a preemption. "too old": this Ray has no such call."""
 
 EXITED_DURING_START = "exited during the start"
 
@@ -114,7 +115,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     standing: frozenset[int] = frozenset()
     """Those of Serve's controller and proxy, which outlast it. The raylet ends them."""
     final: bool = False
-    report: Report | None = None
+    report: ReportOutcome | None = None
 
 
 class RayState(Struct, frozen=True, omit_defaults=True):

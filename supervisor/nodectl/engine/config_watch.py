@@ -36,4 +36,4 @@ class ConfigWatch:
         await asyncio.wait([look], timeout=max(self._deadline - time.monotonic(), 0))
         changed = look.result() if look.done() and self._state.sources is then else []
         # A file that we had no descriptor to open has not changed for that.
-        return [] if changed and shortage.now() else changed
+        return [] if changed and shortage.current() else changed

@@ -66,11 +66,11 @@ def check_failure(deadline: float) -> None:
 
 def check_now() -> None:
     """Raise `HinderedError` if the daemon is short of descriptors at this moment."""
-    if why := now():
+    if why := current():
         raise HinderedError(why)
 
 
-def now() -> str | None:
+def current() -> str | None:
     """Try to open a few sockets. Return why that fails, or None if it works."""
     try:
         with contextlib.ExitStack() as sockets:

@@ -50,12 +50,12 @@ class WorkerDeaths(Observer):
             self._tell()
 
     def _tell(self) -> None:
-        engine, ledger = self._engine, self._engine.state.deaths
-        if death := ledger.untold:
+        engine, tally = self._engine, self._engine.state.deaths
+        if death := tally.untold:
             service = engine.node.services.get("ray")
             number = service.number if service else None
             engine.recorder.add_once(Event("worker", "ray", death.message, number, death))
-            engine.state.deaths = ledger.told(time.monotonic())
+            engine.state.deaths = tally.told(time.monotonic())
             engine.storage.save_within(0)
 
     async def finish(self) -> None:
@@ -66,6 +66,6 @@ class WorkerDeaths(Observer):
         return [metric(self._engine.state.deaths)] if service and service.spec.ray else []
 
 
-def metric(ledger: deaths.Ledger) -> Metric:
-    counts: dict[tuple[str, ...], float] = {(c,): ledger.counts.get(c, 0) for c in get_args(Cause)}
+def metric(tally: deaths.DeathTally) -> Metric:
+    counts: dict[tuple[str, ...], float] = {(c,): tally.counts.get(c, 0) for c in get_args(Cause)}
     return Metric("ray_worker_deaths", "Unexpected ends of workers.", counts, ["cause"], "counter")

@@ -174,7 +174,7 @@ class RayDriver:
     # Stopping
 
     async def drain(self, plan: StopPlan) -> str | None:
-        self._send(self._ray.warn_of_workers())
+        self._send(self._ray.warn_of_worker_nodes())
         return await drain.drain(self._ray, self._onlooker, plan)
 
     def waves(self, plan: StopPlan) -> None:
@@ -188,7 +188,7 @@ class RayDriver:
             self._context.hang_up(process)
         interrupt.send_waves(ray, plan)
         if stopping.was_asked(self._context.service):
-            self._send(ray.warn_of_workers())
+            self._send(ray.warn_of_worker_nodes())
         if stopping.must_mark_draining(ray.state, plan):
             self._send(interrupt.bar_new_work(ray, plan))
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nodectl.core.order import StopPlan
 from nodectl.core.ray import interrupt, stopping
 from nodectl.core.ray.work import Work
-from nodectl.core.ray_state import Interruption, Report
+from nodectl.core.ray_state import Interruption, ReportOutcome
 from nodectl.host import procfs
 from nodectl.ray import messages
 from nodectl.ray.rpc import CallError
@@ -105,7 +105,7 @@ async def run(ray: RayRun, onlooker: Onlooker) -> None:
     send_waves(ray, _plan(ray))
 
 
-async def _report(ray: RayRun) -> tuple[Report, str]:
+async def _report(ray: RayRun) -> tuple[ReportOutcome, str]:
     try:
         try:
             await _unregister(ray, interrupt.REPORT_WITHIN)

@@ -80,7 +80,7 @@ async def exit_status(identity: Identity) -> int | None:
 
 def _may_live(identity: Identity) -> bool:
     """With no descriptor free, every process seems to be gone."""
-    return bool(procfs.find(identity) or shortage.now())
+    return bool(procfs.find(identity) or shortage.current())
 
 
 def oom_kills(cgroup: str | None) -> int:

@@ -74,7 +74,7 @@ async def _await_head(run: RayRun, seed: str) -> None:
                 return
             failures, how = 0, "still starting"
         except CallError as error:
-            if error.refused and not shortage.now():  # A shortage hides the token.
+            if error.refused and not shortage.current():  # A shortage hides the token.
                 raise RefusedError(f"cannot join {address}: {error}", Kind.REJECTED) from None
             failures, how = failures + 1, f"away ({error})"
         gap = health.retry_gap(_SHORTEST_GAP, failures, f"{seed} {time.monotonic()}", _LONGEST_GAP)

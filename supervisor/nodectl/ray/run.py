@@ -100,7 +100,7 @@ class RayRun:
             # A cluster keeps the name of its session for as long as it keeps its state.
             context.post(e.BecameReady(context.run, os.path.basename(self.state.session or "")))
 
-    async def warn_of_workers(self) -> None:
+    async def warn_of_worker_nodes(self) -> None:
         """Say, once, that a head which is being stopped still has worker nodes."""
         if self.setup.is_head and self.state.raylet and not self.state.counted_workers:
             self.save(replace(self.state, counted_workers=True))

@@ -125,7 +125,7 @@ async def join(ray: RayRun, folder: Folder) -> bool:
     for tries in itertools.count():
         if joined := await _find_entry(ray):
             break
-        if "gcs" in health.failing(ray.state) or shortage.now():  # Not the raylet's fault.
+        if "gcs" in health.failing(ray.state) or shortage.current():  # Not the raylet's fault.
             deadline = time.monotonic() + _JOIN_WITHIN
         elif time.monotonic() > deadline:
             return False

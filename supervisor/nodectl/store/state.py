@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from nodectl.core.devices import Held
 from nodectl.core.node import Node
-from nodectl.core.ray.deaths import Ledger
+from nodectl.core.ray.deaths import DeathTally
 from nodectl.core.reports import Report
 from nodectl.core.run import Run, Tally
 from nodectl.core.spec import Invocation, NodeSpec, Reactions, Sources
@@ -52,7 +52,7 @@ class State(Struct):
     grpc: str | None = None
     """The address that gRPC was first bound to."""
     tallies: dict[str, Tally] = {}
-    deaths: Ledger = Ledger()
+    deaths: DeathTally = DeathTally()
     mirrored: dict[str, int] = {}
     """How far each log has been copied to standard output."""
     reports: dict[str, Report] = {}

@@ -81,7 +81,7 @@ class Death(Struct, frozen=True):
         return f"worker {self.pid}{whose} {self.how}{others}"
 
 
-class Ledger(Struct, frozen=True, omit_defaults=True):
+class DeathTally(Struct, frozen=True, omit_defaults=True):
     """The deaths of a node's workers, over all its runs of Ray."""
 
     counts: dict[str, int] = {}
@@ -89,12 +89,12 @@ class Ledger(Struct, frozen=True, omit_defaults=True):
     untold: Death | None = None
     """The latest, while it waits for its turn to be an event."""
 
-    def plus(self, death: Death) -> "Ledger":
+    def plus(self, death: Death) -> "DeathTally":
         counts = {**self.counts, death.cause: self.counts.get(death.cause, 0) + 1}
         skipped = self.untold.skipped + 1 if self.untold else 0
         return replace(self, counts=counts, untold=replace(death, skipped=skipped))
 
-    def told(self, now: float) -> "Ledger":
+    def told(self, now: float) -> "DeathTally":
         return replace(self, allowance=self.allowance.spent(now), untold=None)
 
 
