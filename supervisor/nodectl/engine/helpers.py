@@ -5,8 +5,10 @@ by the next daemon, which takes its result and does not run it again.
 """
 
 import asyncio
+import os
 import signal
 import time
+from collections.abc import Mapping, Sequence
 
 from nodectl.core import exits
 from nodectl.core.exits import Exit, Kind
@@ -109,6 +111,20 @@ class Helpers:
         keeper = KeeperHandle(self._keepers, request)
         keeper.spawn()
         return self._add(run, keeper)
+
+    def start_for_node(
+        self,
+        purpose: str,
+        argv: Sequence[str],
+        until: float,
+        env: Mapping[str, str] | None = None,
+        directory: str = "/",
+    ) -> Helper:
+        """Start a helper that belongs to no run, under a name of its own."""
+        run = _NODE.of_helper(f"{purpose}{os.urandom(3).hex()}")
+        request = self._keepers.request(run, argv=argv, env=env)
+        request["directory"] = directory
+        return self.start(run, request, until)
 
     def adopt(self, run: RunId) -> Helper:
         """Follow a helper that an earlier daemon started."""

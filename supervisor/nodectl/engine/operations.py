@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,6 @@ from msgspec.structs import asdict, replace
 from nodectl.core import events as e
 from nodectl.core import node as core
 from nodectl.core import order, reports, rollout, starts, text
-from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT, StopRequest
 from nodectl.core.reports import Changes, Result
 from nodectl.core.service import Service
@@ -314,9 +312,7 @@ class Operations:
         if not engine.storage.save():
             return Result(1, f"cannot write {engine.folder.node}, so the running version stays")
         argv = [python, "-P", "-m", "nodectl.daemon", "--check", engine.folder.path]
-        run = RunId("", 0, f"upgrade{os.urandom(3).hex()}")
-        request = engine.keepers.request(run, argv=argv)
-        helper = engine.helpers.start(run, request, time.monotonic() + _CHECK_TIME)
+        helper = engine.helpers.start_for_node("upgrade", argv, time.monotonic() + _CHECK_TIME)
         try:
             check = await asyncio.wait_for(helper.result(), _CHECK_TIME + KILL_WAIT)
         except TimeoutError:

@@ -11,7 +11,6 @@ import os
 import time
 from collections.abc import Sequence
 
-from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT
 from nodectl.engine.driver import Command
 from nodectl.engine.engine import Engine
@@ -102,10 +101,8 @@ class Alerts(Observer):
         state_dir, name = os.path.split(engine.folder.path)
         argv, env = with_input(wanted.command, line)
         env = {**env, "NODECTL_NAME": name, "NODECTL_STATE_DIR": state_dir}
-        run = RunId("", 0, f"alert{os.urandom(3).hex()}")
-        request = engine.keepers.request(run, argv=argv, env=env)
-        request["directory"] = wanted.directory
-        helper = engine.helpers.start(run, request, until := time.monotonic() + wanted.timeout)
+        until = time.monotonic() + wanted.timeout
+        helper = engine.helpers.start_for_node("alert", argv, until, env, wanted.directory)
         helper.spared_until = until
         self._running.append(helper)
         try:

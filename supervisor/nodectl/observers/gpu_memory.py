@@ -2,11 +2,9 @@
 
 import asyncio
 import math
-import os
 import time
 
 from nodectl.core.devices import Memory, read_memory
-from nodectl.core.ids import RunId
 from nodectl.engine import devices
 from nodectl.engine.engine import Engine
 
@@ -36,9 +34,8 @@ class GpuMemory:
         return self._answer if time.monotonic() < self._answered_at + _STALE_AFTER else {}
 
     async def _ask(self, argv: list[str]) -> None:
-        engine, run = self._engine, RunId("", 0, f"nvml{os.urandom(3).hex()}")
-        request = engine.keepers.request(run, argv=argv)
-        helper = engine.helpers.start(run, request, time.monotonic() + _KILL_AFTER)
+        helpers = self._engine.helpers
+        helper = helpers.start_for_node("nvml", argv, time.monotonic() + _KILL_AFTER)
         result = await helper.result()
-        engine.helpers.dismiss(helper)
+        helpers.dismiss(helper)
         self._answer, self._answered_at = read_memory(result.output), time.monotonic()
