@@ -69,7 +69,7 @@ class Doctor:
         yield self._ports(ray.ray if ray else None)
         if ray and ray.ray:
             settings = Settings(self._env | ray.env, ray.directory)
-            temp = settings.temp_dir(ray.ray.args)
+            temp = flags.temp_dir(ray.ray.args, settings.env)
             yield _version(ray, settings)
             yield _token(ray.ray, settings)
             running = self._status and self._status["ray"]

@@ -6,9 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -18,36 +16,17 @@ from nodectl.core.ray import owners, stopping, worker_logs
 from nodectl.core.ray.owners import Marks
 from nodectl.core.run import Member
 from nodectl.host import procfs
+from nodectl.ray import logs
 from nodectl.ray.rpc import CallError, Job
 from nodectl.ray.run import RayRun
 
-T = TypeVar("T")
-
-_ENDS = 1 << 14
 _CALL_TIMEOUT = 1.0
 _ASK_AGAIN = 1.0
 _MOST_JOBS = 1000
-_READER = ThreadPoolExecutor(1, "ray-logs")
-
-
-async def off_loop(read: Callable[[], T]) -> T:
-    """Read Ray's logs in a thread of their own, which is all that a hung disk can then hold."""
-    return await asyncio.get_running_loop().run_in_executor(_READER, read)
-
-
-def ends_of(path: str, most: int = _ENDS) -> tuple[str, str]:
-    """Return the beginning and the end of a file. In a short one, each is the whole."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(_ENDS)
-            file.seek(max(os.fstat(file.fileno()).st_size - most, 0))
-            return head.decode(errors="replace"), file.read(most).decode(errors="replace")
-    except OSError:
-        return "", ""
 
 
 def worker_owner(files: worker_logs.Output) -> Owner:
-    head, tail = ends_of(f"{files.stem}.err")
+    head, tail = logs.head(f"{files.stem}.err"), logs.tail(f"{files.stem}.err")
     # Ray names the job once and a task each time. A worker may become an actor after many tasks.
     first, last = (worker_logs.owner(files, part) for part in (head.rpartition("\n")[0], tail))
     return replace(first, actor=last.actor or first.actor, task=last.task)
@@ -120,7 +99,7 @@ class Tracer:
     ) -> dict[int, Lineage]:
         ray, role = self._ray, self._ray.roles(members)
         marked = [p for p in members if role[p.pid] in ("worker", "driver", "subprocess", "orphan")]
-        marks = await off_loop(lambda: {p.pid: _marks(p, role[p.pid]) for p in marked})
+        marks = await logs.off_loop(lambda: {p.pid: _marks(p, role[p.pid]) for p in marked})
         owned, state = owners.owners(members, marks, known), ray.state
         # While a component is replaced, what it left is the business of that heal.
         steady = state.settled and stopping.has_raylet(state) and not state.healing

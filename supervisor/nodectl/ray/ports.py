@@ -8,7 +8,6 @@ import asyncio
 import errno
 import random
 import socket
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 
 import psutil
@@ -16,6 +15,7 @@ import psutil
 from nodectl.config import flags
 from nodectl.core import text
 from nodectl.host import procfs
+from nodectl.store.spare import peer
 
 GCS_PORT = 6379
 _PINNABLE = (
@@ -95,9 +95,7 @@ def _claimant(port: int) -> int | None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asker:
         if asker.connect_ex(f"\0nodectl/port/{port}"):
             return None
-        return int(
-            struct.unpack("iII", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        )
+        return peer(asker)[0]
 
 
 def pinned(args: Sequence[str], head: bool, private: bool) -> dict[str, int]:

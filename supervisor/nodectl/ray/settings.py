@@ -1,4 +1,4 @@
-"""What Ray takes from its environment: the token, TLS, and where it keeps its files."""
+"""What Ray takes from its environment: the token, TLS, and where the GCS stores its tables."""
 
 import contextlib
 import json
@@ -70,9 +70,6 @@ class Settings:
             return content
 
         return read("RAY_TLS_CA_CERT"), read("RAY_TLS_SERVER_KEY"), read("RAY_TLS_SERVER_CERT")
-
-    def temp_dir(self, args: Sequence[str]) -> str:
-        return flags.temp_dir(args, self.env)
 
 
 def _first_line(path: str) -> str:

@@ -17,7 +17,7 @@ from nodectl.core.ray.deaths import Death, WorkerEntry
 from nodectl.core.ray.worker_logs import Output
 from nodectl.core.service import Phase
 from nodectl.host import procfs
-from nodectl.ray import kernel, owners
+from nodectl.ray import kernel, logs, owners
 from nodectl.ray.rpc import CallError
 from nodectl.ray.run import CALL_TIMEOUT, RayRun
 
@@ -57,7 +57,7 @@ class Workers:
 
     async def _look(self) -> None:
         members = await asyncio.to_thread(self._ray.context.members)
-        for files in await owners.off_loop(lambda: [owners.own_output(p.pid) for p in members]):
+        for files in await logs.off_loop(lambda: [owners.own_output(p.pid) for p in members]):
             if files and procfs.read(files.pid):
                 self._add(files)
 
@@ -114,25 +114,25 @@ class Workers:
         return entry
 
     async def _was_dismissed(self, files: Output) -> bool:
-        logs = self._ray.state.components["raylet"].logs
+        paths = self._ray.state.components["raylet"].logs
 
         def read() -> bool:
             # A job's end can dismiss hundreds at once, and one reading finds them all.
             if files.worker_id not in self._dismissed:
-                ends = (owners.ends_of(path, _RAYLET_LOG_END)[1] for path in logs)
+                ends = (logs.tail(path, _RAYLET_LOG_END) for path in paths)
                 self._dismissed = deaths.dismissed("".join(ends))
             return files.worker_id in self._dismissed
 
-        return await owners.off_loop(read)
+        return await logs.off_loop(read)
 
     async def _explain(
         self, files: Output, entry: WorkerEntry | None, status: int | None, oom: bool, at: float
     ) -> Death | None:
         def read() -> tuple[str, str, Owner]:
-            out, err = (owners.ends_of(f"{files.stem}.{end}")[1] for end in ("out", "err"))
+            out, err = (logs.tail(f"{files.stem}.{end}") for end in ("out", "err"))
             return out, err, owners.worker_owner(files)
 
-        out, err, owner = await owners.off_loop(read)
+        out, err, owner = await logs.off_loop(read)
         crash = deaths.crash_signal(err, files.pid)
         if not (verdict := deaths.judge(entry, status, oom, crash)):
             return None
