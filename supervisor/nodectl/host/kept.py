@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
-from nodectl.host import cgroups, ledger, procfs
+from nodectl.host import cgroups, ledger, linux, procfs
 from nodectl.host.channel import Loop
 from nodectl.host.disk import Disk
 from nodectl.host.ladder import Ladder
@@ -175,6 +175,10 @@ class KeptRun:
             self.stored = self._host.disk.store(self.name, self.entries)
 
     # What the keeper has seen
+
+    def catch_up(self) -> None:
+        if self.bell is not None and linux.is_readable(self.bell):
+            self._hear_bell()
 
     def _hear_bell(self) -> None:
         assert self.bell is not None

@@ -343,6 +343,9 @@ class Warden:
     def _wake(self, run: KeptRun, at: float) -> None:
         if self._wakes.get(run) == at:
             del self._wakes[run]
+            # A turn hears only some bells, but has every timer. On a busy machine, looking
+            # at runs that are over would leave little time to hear that they are.
+            run.catch_up()
             self._on_change(run)
 
     def _settle(self) -> bool:
