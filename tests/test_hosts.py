@@ -86,6 +86,17 @@ for uid in (0, {nobody}):
     assert said.split() == [str(7 << 8), "None"]
 
 
+def test_a_python_built_for_an_old_glibc_will_do(node, folder):
+    lacking = "import fcntl, os, time; del fcntl.F_SETPIPE_SZ, os.O_PATH, time.CLOCK_BOOTTIME"
+    (folder / "sitecustomize.py").write_text(lacking)
+    node.env["PYTHONPATH"] = str(folder)
+    node.start(api=shell("seq 50000; exec sleep 300"))
+    wait_for(lambda: node.log("api") == NUMBERS)
+    assert "sleep 300" in node("ps").stdout
+    assert "terminated" in node("stop").stdout
+    assert "warden" not in node.own_log()
+
+
 def test_no_limit_is_stored_alike_by_every_python(node):
     assert resource.getrlimit(resource.RLIMIT_CPU)[1] == resource.RLIM_INFINITY
     node.start(api=shell("ulimit -Ht; exec sleep 300"))

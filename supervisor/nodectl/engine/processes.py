@@ -12,7 +12,7 @@ from nodectl.core.reports import ProcessEvidence, ThreadEvidence
 from nodectl.core.run import Member
 from nodectl.engine import usage
 from nodectl.engine.keepers import KeeperHandle
-from nodectl.host import procfs
+from nodectl.host import linux, procfs
 from nodectl.host.procfs import Process
 from nodectl.host.trees import Remains, Table
 
@@ -74,7 +74,7 @@ def row(process: Process, service: str | None, role: str) -> Row:
         memory_bytes=usage.memory_bytes(process.pid),
         command=text.command_line(procfs.argv(process)),
         seconds=round(
-            max(time.clock_gettime(time.CLOCK_BOOTTIME) - process.started / _TICKS, 0), 2
+            max(time.clock_gettime(linux.CLOCK_BOOTTIME) - process.started / _TICKS, 0), 2
         ),
     )
 

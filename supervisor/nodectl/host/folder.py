@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from nodectl.host import procfs, records, signals
+from nodectl.host import linux, procfs, records, signals
 
 if TYPE_CHECKING:  # `status` starts sooner without it.
     from nodectl.host.protocol import Identity
@@ -167,7 +167,7 @@ def sign_lock(fd: int, pids: list[int], foreground: bool) -> None:
 def _short(path: str) -> Iterator[str]:
     # A socket address holds 107 bytes, so reach the file through a descriptor of its folder.
     parent, name = os.path.split(path)
-    fd = os.open(parent, os.O_PATH)
+    fd = os.open(parent, linux.O_PATH)
     try:
         yield f"/proc/self/fd/{fd}/{name}"
     finally:

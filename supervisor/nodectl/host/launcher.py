@@ -63,7 +63,7 @@ class Launcher:
         self._loop = Loop()
         self._complaints = Complaints(to_file=not handover["foreground"])
         # Others find the lock among our descriptors, if its folder is removed.
-        self._lock_place = os.open(f"/proc/self/fd/{handover['fds']['lock']}", os.O_PATH)
+        self._lock_place = os.open(f"/proc/self/fd/{handover['fds']['lock']}", linux.O_PATH)
         self._lock = parked.Parked(handover["fds"].pop("lock"))
         self._keepers = Keepers(handover, self._loop, self._complaints, self._announce_warden)
         self._daemon: int | None = None

@@ -113,7 +113,7 @@ class Ledger:
     def fd(self, number: int) -> int:
         if number not in self._fds:
             # Looked at before it is opened, since the PID may be another process's by now.
-            place = reopen(self.keeper, number, os.O_PATH)
+            place = reopen(self.keeper, number, linux.O_PATH)
             try:
                 if os.fstat(place).st_ino != self._inodes[number]:
                     raise FileNotFoundError(self.keeper)

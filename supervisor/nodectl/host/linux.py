@@ -11,6 +11,11 @@ import signal
 import struct
 from collections.abc import Collection
 
+# A Python that was built for an old glibc lacks these, as do conda-forge's early 3.11s.
+O_PATH: int = getattr(os, "O_PATH", 0o10000000)
+F_SETPIPE_SZ = 1031
+CLOCK_BOOTTIME = 7
+
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE = 3  # With FALLOC_FL_KEEP_SIZE.
 PR_SET_NAME = 15
@@ -100,7 +105,7 @@ def is_readable(fd: int, seconds: float = 0.0) -> bool:
 def shrink_pipe(fd: int) -> None:
     """Give a pipe the smallest buffer, since a user's pipe buffers have a common limit."""
     with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 1)
+        fcntl.fcntl(fd, F_SETPIPE_SZ, 1)
 
 
 def get_limit(number: int) -> tuple[int, int]:

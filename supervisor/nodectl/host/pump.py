@@ -93,7 +93,7 @@ class Pump:
             # Only for a service that fills its pipe: a user's pipe buffers have a common limit.
             self._widened = True
             with contextlib.suppress(OSError):
-                fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _CHUNK)
+                fcntl.fcntl(self._pipe, linux.F_SETPIPE_SZ, _CHUNK)
         if dropped:
             self.dropped += dropped
             self._ledger.put(ledger.DROPPED_AT, b"%d" % self.dropped)
