@@ -203,7 +203,7 @@ class World:
     async def _boot(self, observers):
         with open(self.folder / "launch") as launch:
             handover = {"folder": str(self.folder), "fds": {"launch": launch.fileno()}}
-            handover |= {"sole_reaper": True, "inherited": [], "stop": None}
+            handover |= {"sole_reaper": True, "inherited": [], "upgraded": False, "stop": None}
             state, is_new = adoption.load_state(handover, mock.Mock(side_effect=AssertionError))
         self.engine = Engine(state, self, handover, PlainDriver)
         self.operations = Operations(Views(self.engine, "test"))
