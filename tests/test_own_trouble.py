@@ -290,6 +290,22 @@ def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
 # The state folder
 
 
+@pytest.mark.slow
+def test_a_new_node_that_can_store_nothing_starts_nothing(node):
+    node.start(one=shell("touch ran; exec sleep 300"))
+    node("stop")
+    (node.folder / "ran").unlink()
+    shutil.move(node.state, stopped := node.folder / "stopped")
+    node.state.parent.rmdir()
+    with faults.tmpfs(node.state.parent):
+        shutil.copytree(stopped, node.state)
+        (node.state / "room for the socket").touch()
+        with faults.no_inodes(node.state.parent):
+            (node.state / "room for the socket").unlink()
+            assert "has no free inode" in node("start", code=1).stderr
+    assert not (node.folder / "ran").exists()
+
+
 def test_a_run_that_no_inode_recorded_is_swept_after_all_of_nodectl_is_killed(contained):
     node = contained
     with faults.tmpfs(node.state.parent):

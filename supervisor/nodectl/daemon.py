@@ -119,7 +119,11 @@ class Daemon:
         await asyncio.wait([orphaned, taken_over], return_when=asyncio.FIRST_COMPLETED)
         if not taken_over.done():  # It may wait for a warden, which only a launcher could fork.
             return 0
-        taken_over.result()
+        try:
+            taken_over.result()
+        except adoption.UnrecordableError as error:
+            logging.error("%s", error)
+            return self._fail()
         for complaint in self._complaints:
             engine.recorder.warn(complaint)
         signals.listen()

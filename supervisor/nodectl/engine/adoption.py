@@ -29,6 +29,10 @@ _PATIENCE = 0.5
 """How long to wait for one more journal. A frozen keeper must not hold up the others."""
 
 
+class UnrecordableError(Exception):
+    """A new node cannot store that it has begun, and so starts nothing."""
+
+
 def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[State, bool]:
     """Return the stored state or else a new one, and whether it is new."""
     fd, folder = handover["fds"]["launch"], Folder(handover["folder"])
@@ -74,9 +78,17 @@ async def take_over(
     if is_new:
         engine.post(e.StartAsked(engine.state.launch.wanted))
     await _replay_journals(engine, known, later)
-    engine.storage.save()
+    if not engine.storage.save() and is_new and not (known or handover["stop"]):
+        _require_inodes(engine)
     engine.resume()
     engine.recorder.stop_skipping_soon()
+
+
+def _require_inodes(engine: Engine) -> None:
+    """With no file at all to show for it, a node that lost its launcher could never be swept."""
+    disk = engine.disk.attempt(lambda: os.statvfs(engine.folder.path), None)
+    if disk and disk.f_files and not disk.f_ffree:
+        raise UnrecordableError(f"the disk of {engine.folder.path} has no free inode")
 
 
 def _unrecorded(engine: Engine) -> list[RunId]:
