@@ -141,6 +141,7 @@ class WardenConnection:
         return heard
 
     async def _knock(self) -> socket.socket:
+        """Make a connection, and send its other end to the warden."""
         assert self._door
         while True:
             with contextlib.suppress(OSError):  # Such as a lack of descriptors.
@@ -289,7 +290,7 @@ class KeeperConnection:
             self._writer.write(protocol.encode(message))
 
     async def _read(self, work: Callable[[], T]) -> T:
-        """Try until the state folder gives an answer: having none says nothing of the run."""
+        """Try until the state folder answers. A disk that hangs is no proof that a run is gone."""
         while True:
             with contextlib.suppress(OSError):  # Such as a lack of descriptors.
                 if found := self._disk.attempt(lambda: [work()], None):

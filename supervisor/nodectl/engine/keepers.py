@@ -43,7 +43,7 @@ class Keepers:
         self.complain = complain
         self.launcher_identity = procfs.identify(os.getppid())
         self.report_output = False
-        """Whether keepers are to say when they have logged something."""
+        """Whether the warden is to say when it has logged something."""
 
     def request(
         self,
@@ -83,7 +83,7 @@ class Keepers:
         }
 
     def forget(self, run: RunId) -> None:
-        """Remove the journal, socket and pipe of a run that has ended."""
+        """Have the warden remove the journal and the pipe of a run that has ended."""
         self.launcher.warden.forget(str(run))
 
 
@@ -96,7 +96,7 @@ def _keep_awake(keeper: Identity) -> None:
 
 
 class KeeperHandle:
-    """The daemon's hold on the keeper of one run or helper.
+    """The daemon's hold on one run or helper: its keeper, and the warden's journal of it.
 
     It stores nothing: all that it knows comes from the journal, which a new daemon reads again.
     """
@@ -156,7 +156,7 @@ class KeeperHandle:
             procfs.send_signal(began["keeper"], signal.SIGKILL)
 
     async def follow(self) -> AsyncIterator[FromKeeper]:
-        """Yield the keeper's messages until no process of the run is left."""
+        """Yield the messages about the run until no process of the run is left."""
         replacing = False
         while True:
             ended = has_keeper = False
@@ -189,7 +189,7 @@ class KeeperHandle:
         self.connection.spawn(request)
 
     async def _make_room(self) -> None:
-        """Free some processes, since none was to be had for a second keeper."""
+        """Kill the run's cgroup, since the limit on processes left no room for a second keeper."""
         self.kill_cgroup()
         await asyncio.sleep(0.5)
 

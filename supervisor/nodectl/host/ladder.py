@@ -70,9 +70,8 @@ class Ladder:
             return now + max(self._pause(now), pause)
         until = self._terminate(now, lambda: tree.members(table))
         # The keeper tells of its own children's exits. For the rest, look often at first.
-        told = isinstance(tree, Descendants) and [p.ppid for p in self._awaited[-1:]] == [
-            tree.keeper
-        ]
+        parent = self._awaited[-1].ppid if self._awaited else None
+        told = isinstance(tree, Descendants) and parent == tree.keeper
         pause = max(_LONGEST_PAUSE if told else self._pause(now), pause)
         return min(now + pause, until, self._kill_at)
 

@@ -296,7 +296,7 @@ class Launcher:
     # The end
 
     def _back_up_stop(self, now: float) -> float:
-        """Keep a stop's deadline even if keepers and daemon are stuck, as on a hung disk."""
+        """Keep a stop's deadline even if warden and daemon are stuck, as on a hung disk."""
         if now < self._kill_at + _KILL_AFTER:
             return self._kill_at + _KILL_AFTER
         self._kill_services(spare_trackers=now < self._kill_at + _KILL_AFTER + trackers.GRACE)

@@ -26,7 +26,8 @@ def encode(message: Mapping[str, object]) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-# From the daemon, about one run
+# From the daemon, about one run. `ToKeeper` and `FromKeeper` are named for protocol 1: today the
+# warden takes and sends these messages.
 
 
 class Wave(TypedDict):
@@ -70,7 +71,7 @@ class Watch(TypedDict):
 class Start(TypedDict):
     """Start one more process in the run, and watch it. Answered by `Started`.
 
-    It gets what the leader got, except for these fields. A keeper ignores a repeated message,
+    It gets what the leader got, except for these fields. The warden ignores a repeated message,
     and one that comes during a stop.
     """
 
@@ -343,7 +344,7 @@ class Began(TypedDict):
     leader: NotRequired[Identity]
     """Added once the leader is forked."""
     starts: NotRequired[bool]
-    """Whether this keeper obeys `Start`."""
+    """Whether `Start` works for this run."""
 
 
 class Launched(TypedDict):
@@ -386,7 +387,7 @@ class Reaped(TypedDict):
     code: int | None
     signal: int | None
     ours: bool
-    """Whether the keeper had sent that signal."""
+    """Whether the warden had sent that signal, or in protocol 1 the keeper."""
     oom: bool
 
 

@@ -1,7 +1,7 @@
 """What each signal means to the launcher.
 
 The launcher keeps them blocked and reads them from a descriptor, which also tells a Ctrl-C that
-was typed from a SIGINT that was sent. Keepers and the daemon inherit the mask, so a signal to
+was typed from a SIGINT that was sent. Warden, keepers and daemon inherit the mask, so a signal to
 every process of a batch job ends none of them.
 """
 

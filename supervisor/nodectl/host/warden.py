@@ -45,7 +45,7 @@ LAUNCHER = "nodectl-launch"
 """The launcher's name, which a keeper has too until its ledger is in place."""
 _HEARTBEAT = 1.0
 _MOST_OWED = 2
-"""While the launcher owes us more keepers than this, further launches gather."""
+"""While the launcher has more keepers than this to fork, further launches wait in a batch."""
 _LONGEST_BACKLOG = 1 << 20
 """A daemon that is further behind gets only what is in the journals."""
 _SPARE_IN_RECOVERY, _SPARE_AFTER_HELPER, _SPARE_AFTER_SERVICE = 8, 16, 32
@@ -134,7 +134,7 @@ class Warden:
 
     def _ask_launcher(self, request: WardenRequest, *fds: int) -> None:
         if self._launcher:
-            with contextlib.suppress(OSError):  # Each keeper's bell then ends unrung.
+            with contextlib.suppress(OSError):  # Each new keeper's bell then closes, which says so.
                 self._launcher.send(request, fds)
 
     def _beat(self) -> None:
@@ -418,7 +418,7 @@ class Warden:
 
 @contextlib.contextmanager
 def _spared(count: int) -> Iterator[None]:
-    """Keep the lowest descriptors from being used for good. A stop needs some, at any limit."""
+    """Hold the lowest free descriptors during the block, so that they stay free for a stop."""
     with contextlib.ExitStack() as held:
         for _ in range(count):
             held.callback(os.close, os.dup(0))
