@@ -24,7 +24,7 @@ from nodectl.host import folder as sockets
 from nodectl.host import linux, procfs, records
 from nodectl.host.folder import Folder, UnfitError
 from nodectl.host.protocol import Handover
-from nodectl.lifecycle import Notify, names, owners, spawn, survivors
+from nodectl.lifecycle import Notify, names, owners, spawn, unsupervised
 from nodectl.lifecycle.answers import Result
 from nodectl.lifecycle.connection import Connection, StopOptions, caller
 from nodectl.lifecycle.errors import NodectlError, NotRunningError
@@ -97,8 +97,8 @@ class LockedNode:
         self._descriptors = descriptors
         self._notify = notify
         self._state = state.load(folder, self._warn)
-        self._survivors = survivors.find(folder)
-        self._live = self._survivors.runs
+        self._unsupervised = unsupervised.find(folder)
+        self._live = self._unsupervised.runs
         if self._state and not procfs.is_this_boot(self._state.launch.boot) and not self._live:
             # Its PIDs and cgroups are from another boot or container, and mean nothing here.
             self._warn("the node was not stopped before the machine or its container went down")
@@ -199,7 +199,7 @@ class LockedNode:
         for run in self._folder.known_runs():
             if (began := journals.began(self._folder, run)) and began["cgroup"]:
                 return os.path.dirname(began["cgroup"])
-        return next(map(os.path.dirname, self._survivors.cgroups), None)
+        return next(map(os.path.dirname, self._unsupervised.cgroups), None)
 
     def _handover(self, launch: Launch, http: socket.socket | None) -> Handover:
         launch_fd = linux.nameless_file("launch", self._folder.path)
@@ -228,8 +228,8 @@ class LockedNode:
             "sole_reaper": None,
             "inherited": [*{*self._folder.known_runs(), *self._live}],
             "keepers": [],
-            "adopted": self._survivors.keepers,
-            "wardens": self._survivors.wardens,
+            "adopted": self._unsupervised.keepers,
+            "wardens": self._unsupervised.wardens,
             "fifos": {},
             "asked": [],
             "upgraded": False,

@@ -20,7 +20,7 @@ from nodectl.core.ids import RunId
 from nodectl.host import records
 from nodectl.host.folder import Folder
 from nodectl.host.trees import MARKER
-from nodectl.lifecycle import locate, owners, survivors, unitfile
+from nodectl.lifecycle import locate, owners, unitfile, unsupervised
 from nodectl.lifecycle.errors import NodectlError
 
 FLAG = "--as-ray"
@@ -115,7 +115,7 @@ def vacant_node() -> Iterator[Folder]:
 def _is_taken(folder: Folder) -> bool:
     return (
         locate.is_running(folder)
-        or bool(survivors.find(folder).runs)
+        or bool(unsupervised.find(folder).runs)
         or os.path.exists(folder.unit)
     )
 

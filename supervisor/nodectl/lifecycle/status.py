@@ -33,12 +33,12 @@ def without_daemon(folder: Folder) -> tuple[int, str]:
     if owners.is_foreign(folder) or not folder.has_leftovers():
         return 3, "not running"
     from nodectl.core.ids import RunId
-    from nodectl.lifecycle import survivors
+    from nodectl.lifecycle import unsupervised
     from nodectl.store import state
 
     stored = state.read(folder)
     was_stopped = bool(stored and stored.node.shutdown)
-    runs = survivors.find(folder).runs
+    runs = unsupervised.find(folder).runs
     live = text.listing(sorted({run.service for run in map(RunId.parse, runs) if run}))
     if live and was_stopped:
         return 4, f"NOT STOPPED: processes of {live} are left (`nodectl stop` names them)"

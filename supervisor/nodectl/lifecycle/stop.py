@@ -41,9 +41,9 @@ def _stop_services(daemon: Connection, services: Sequence[str], options: StopOpt
     try:
         return daemon.stop(services, options)
     except NotRunningError:
-        from nodectl.lifecycle import survivors
+        from nodectl.lifecycle import unsupervised
 
-        if survivors.find(daemon.folder).runs:
+        if unsupervised.find(daemon.folder).runs:
             message = f"the launcher of {daemon.folder.name} died (`nodectl start` first)"
             raise NodectlError(message) from None
         raise
@@ -60,9 +60,9 @@ def _stop_node(daemon: Connection, options: StopOptions, notify: Notify) -> Resu
             notify("nodectl's own processes were stuck; sweeping with new ones")
             was_running = True
         except strays.UnsupervisedStrayError:
-            from nodectl.lifecycle import survivors
+            from nodectl.lifecycle import unsupervised
 
-            if not survivors.restore(folder):
+            if not unsupervised.restore(folder):
                 return strays.stop(folder, options.force, notify)
         except (strays.StrayError, disk.HungDiskError):
             return strays.stop(folder, options.force, notify)

@@ -1,12 +1,11 @@
 """Finds a node by its processes, when its state folder is gone or its disk hangs."""
 
-import contextlib
 import os
 import signal
 import time
 
 from nodectl.core import text
-from nodectl.host import procfs
+from nodectl.host import descriptors, procfs
 from nodectl.host.folder import Folder
 from nodectl.host.procfs import Process
 from nodectl.lifecycle import Notify, disk, locate
@@ -76,13 +75,8 @@ def _find(folder: Folder) -> tuple[Process | None, list[Process]]:
 
 def _has_lock(process: Process, folder: Folder) -> bool:
     """Return whether it has the node's lock open. A name alone must not earn it a signal."""
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(descriptors := f"/proc/{process.pid}/fd"):
-            with contextlib.suppress(OSError):
-                target = os.readlink(f"{descriptors}/{fd}").removesuffix(" (deleted)")
-                if target.endswith(f"/{folder.name}/lock"):
-                    return True
-    return False
+    paths = (path.removesuffix(descriptors.DELETED) for path in descriptors.targets(process.pid))
+    return any(path.endswith(f"/{folder.name}/lock") for path in paths)
 
 
 def _listed(processes: list[Process]) -> str:

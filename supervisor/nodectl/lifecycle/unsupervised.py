@@ -10,7 +10,7 @@ from nodectl.host.ledger import Ledger
 from nodectl.host.protocol import Identity
 
 
-class Survivors(NamedTuple):
+class Unsupervised(NamedTuple):
     runs: list[str]
     """The runs and helpers that have a keeper."""
     keepers: list[Identity]
@@ -18,9 +18,9 @@ class Survivors(NamedTuple):
     cgroups: list[str]
 
 
-def find(folder: Folder) -> Survivors:
+def find(folder: Folder) -> Unsupervised:
     """Look in /proc, since the state folder may have been full or read-only at a launch."""
-    return _search(folder) if folder.has_leftovers() else Survivors([], [], [], [])
+    return _search(folder) if folder.has_leftovers() else Unsupervised([], [], [], [])
 
 
 def restore(folder: Folder) -> bool:
@@ -35,10 +35,10 @@ def restore(folder: Folder) -> bool:
     return False
 
 
-def _search(folder: Folder) -> Survivors:
+def _search(folder: Folder) -> Unsupervised:
     # A keeper of protocol 1 has no ledger. It has a socket.
     runs = [run for run in folder.known_runs() if is_listening(folder.keeper_socket(run))]
-    found = Survivors(runs, [], [], [])
+    found = Unsupervised(runs, [], [], [])
     for process in procfs.scan():
         if process.name not in (keeper.NAME, warden.NAME) or not _belongs(process, folder):
             continue
