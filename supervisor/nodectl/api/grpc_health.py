@@ -55,7 +55,8 @@ class GrpcHealth(Observer):
             await asyncio.sleep(1)
             self.bind()
         if not units.address(self._views.engine.state.launch.spec.grpc)[1]:
-            await _first_client(self._listener)  # Few ask at a chance port, and gRPC takes 15 MB.
+            # A port that the kernel chose rarely gets a client, and gRPC takes 15 MB.
+            await _first_client(self._listener)
         from nodectl.api import grpc_service
 
         self._inner = f"nodectl/grpc/{os.urandom(8).hex()}"

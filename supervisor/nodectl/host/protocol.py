@@ -19,7 +19,10 @@ CANNOT_START = "cannot start a process"
 """How the error begins if a launch failed for lack of something that nodectl needs."""
 
 Identity = Sequence[int]
-"""A PID and its start time in clock ticks. Within one boot, that names one process for good."""
+"""A PID and its start time in clock ticks. Within one boot, that names one process for good.
+
+For a process that `hidepid` hides, the second number is minus its parent's PID.
+"""
 
 
 def encode(message: Mapping[str, object]) -> bytes:
