@@ -53,3 +53,4 @@ def test_a_signal_reaches_the_leaders_or_the_whole_tree_and_no_other_service(nod
     assert "sent SIGTERM to other" in said
     assert "SIGTERM was not sent to off" in said
     assert node.wait("other", restarts=1)["last_exit"]["kind"] == "signalled"
+    assert node.service("other")["last_exit"]["cause"] == "killed by SIGTERM, sent by nodectl"

@@ -19,7 +19,7 @@ from nodectl.core.orphans import Traced
 from nodectl.core.ray_state import RayState
 from nodectl.core.reports import UNCONFIRMED, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.core.spec import StopScope
-from nodectl.host.protocol import Entry, Signalled, Wave
+from nodectl.host.protocol import Entry, Exited, Signalled, Wave
 
 DRAIN = "drain"
 """The purpose of the helper that runs a service's drain command."""
@@ -93,6 +93,8 @@ class Run(Struct, frozen=True, omit_defaults=True):
     terminated: int = 0
     killed_count: int = 0
     killed: tuple[NamedProcess, ...] = ()
+    requested: tuple[tuple[int, int], ...] = ()
+    """Each PID that the last `nodectl signal` reached, with that signal."""
     hook_fault: str | None = None
     """Why the `after_stop` hook did not do its job."""
     never_ready: str | None = None
@@ -155,6 +157,12 @@ def after_entry(run: Run, entry: Entry) -> Run:
         case "ended":
             return replace(run, dropped=entry["dropped"])
     return run
+
+
+def attributed(run: Run, exited: Exited) -> Exited:
+    """Return the exit, as ours if `nodectl signal` caused it. The journal knows only of stops."""
+    requested = (exited["pid"], exited["signal"]) in run.requested
+    return {**exited, "ours": True} if requested else exited
 
 
 def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave] | None:

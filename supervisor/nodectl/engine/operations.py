@@ -301,6 +301,7 @@ class Operations:
             chosen = [p for p in tree if whole_tree or p.pid == context.service.pid]
             if pids := [p.pid for p in chosen if procfs.send_signal(p.identity, number)]:
                 sent[name] = pids
+                context.save(replace(context.state, requested=tuple((p, number) for p in pids)))
                 message = f"{by} sent {word} to {text.listing([*map(str, pids)])}"
                 engine.recorder.add(Event("request", name, message, details=history.Request(by)))
         return reports.signal_result(word, names, sent)

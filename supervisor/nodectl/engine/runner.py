@@ -243,7 +243,7 @@ class Runner:
             case "refused":
                 ended = exits.of_refusal(entry["error"], context.keeper.began is not None)
             case "exited":
-                ended = await self.driver.judge(entry)
+                ended = await self.driver.judge(runs.attributed(context.state, entry))
                 if not ended and entry["label"] == "leader":
                     context.save(replace(context.state, detached=True))
             case "started":
