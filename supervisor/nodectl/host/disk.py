@@ -22,7 +22,8 @@ from nodectl.host.protocol import Entry, Identity, LogSettings
 
 _FIRST_WAIT = 0.5
 _HOLD_OUTPUT_FOR = 3.0
-_RETRY_AFTER = 1.0
+_HOLD_ENDS_FOR = 2.0
+_RETRY_AFTER = 0.2
 
 
 class Disk:
@@ -55,6 +56,11 @@ class Disk:
             return False
         is_recent = time.monotonic() < self._doubted_at + _HOLD_OUTPUT_FOR
         return is_recent or self._is_earlier_warden_stuck()
+
+    @property
+    def hope_until(self) -> float:
+        """Until when the end of a run waits for its last output to be logged."""
+        return -math.inf if self.answers else self._doubted_at + _HOLD_ENDS_FOR
 
     def _is_earlier_warden_stuck(self) -> bool:
         # One that SIGKILL has not got out of `splice` still has that pipe locked.

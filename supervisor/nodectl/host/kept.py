@@ -40,6 +40,7 @@ _FACTS_AT_ONCE = 1024
 _RECENT_EXITS = 64
 _OOM_WINDOW = 2.0
 _KEEPER_PATIENCE = 1.0
+_DISK_PAUSE = 0.05
 
 
 class Note(TypedDict):
@@ -88,6 +89,7 @@ class KeptRun:
         self._watched: dict[int, str] = {}
         self._recent_exits: dict[int, Reaped] = {}
         self._acted_to = 0
+        self._emptied_at: float | None = None
         self._suspected_at = math.inf
         self._memory_events: int | None = None
         self._oom_kills, self._oom_at = 0, -math.inf
@@ -192,7 +194,9 @@ class KeptRun:
         count = 0
         for fact in () if self.end else self.ledger.facts(_FACTS_AT_ONCE):
             count += 1
-            if self.ledger.read_to > self._acted_to and not self.end:
+            if fact.kind == ledger.EMPTY and not self.request["remains"]:
+                self._emptied_at = fact.at
+            elif self.ledger.read_to > self._acted_to and not self.end:
                 self._act_on(fact)
             elif fact.kind == ledger.EXITED and all(e.get("pid") != fact.pid for e in self.entries):
                 self._remember(self._reaped(fact))
@@ -201,7 +205,7 @@ class KeptRun:
             self.ledger.free_old_facts()
         if count == _FACTS_AT_ONCE:  # A storm of exits must starve no other run.
             self._host.loop.call_at(0, self._read_facts)
-        elif self.bell is None and not self.end:
+        elif self.bell is None and not self.end and self._emptied_at is None:
             self._lose()
         self._host.changed(self)
 
@@ -233,8 +237,6 @@ class KeptRun:
                 self._journal({"type": "notified", "at": fact.at})
             case ledger.WATCHDOG:
                 self._tell({"type": "watchdog"})
-            case ledger.EMPTY if not self.request["remains"]:
-                self._finish(fact.at)
 
     def _child(self, pid: int) -> Identity:
         """Return the identity of a child of the keeper. One that is gone matches no process."""
@@ -357,10 +359,12 @@ class KeptRun:
         """Do what is due, and return when to be called again."""
         if self.end or not (tree := self._tree):
             return math.inf
+        if self._emptied_at is not None:
+            return self._finish(self._emptied_at, now)
         wake_at = self.ladder.advance(now, tree, table, least_pause)
         if isinstance(tree, Remains):
             if not tree.members(table):
-                self._finish(now)
+                return self._finish(now, now)
             return min(wake_at, now + max(least_pause, 0.1))
         if self._suspected_at < now or self.ladder.has_waited(now, _KEEPER_PATIENCE):
             self.check_keeper(now)
@@ -390,7 +394,10 @@ class KeptRun:
 
     # The end
 
-    def _finish(self, at: float) -> None:
+    def _finish(self, at: float, now: float) -> float:
+        """End the journal, unless the run's last output must wait. Return when to try again."""
+        if now < self._host.disk.hope_until and self.pump.log and linux.is_readable(self._pipe):
+            return now + _DISK_PAUSE
         self.pump.flush(4096)
         self._unwatch_memory()
         if cgroup := self.request["cgroup"]:
@@ -404,6 +411,7 @@ class KeptRun:
                 "output": self.pump.tail.decode(errors="replace"),
             }
         )
+        return math.inf
 
     def _lose(self) -> None:
         if not self.ledger.keeper and not self.entries:  # The launcher never got the request.

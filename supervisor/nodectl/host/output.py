@@ -22,7 +22,7 @@ _SEGMENT = re.compile(r"([0-9]{16})\.(log|idx)")
 def segments(folder: str) -> list[int]:
     """Return the offsets at which a log's segments begin, in order."""
     try:
-        matches = list(map(_SEGMENT.fullmatch, os.listdir(folder)))
+        matches = list(map(_SEGMENT.fullmatch, procfs.patiently(os.listdir, folder)))
     except OSError:
         return []
     return sorted(int(match[1]) for match in matches if match and match[2] == "log")
@@ -70,7 +70,7 @@ class Log:
         Both are 0 if the log cannot be written at all.
         """
         try:
-            segment, log = self._prepare()
+            segment, log = procfs.patiently(self._prepare)
             moved, lost = _move(pipe, log, self._offset - segment.start, min(self._room(), most))
         except BlockingIOError:
             raise

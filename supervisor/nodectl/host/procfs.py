@@ -59,7 +59,8 @@ def patience() -> Iterator[None]:
         _PATIENT.clear()
 
 
-def _open(opener: Callable[..., T], *arguments: object) -> T:
+def patiently(opener: Callable[..., T], *arguments: object) -> T:
+    """Call something that opens files, and wait out a shortage if this process does that."""
     global refusals  # noqa: PLW0603
     while True:
         try:
@@ -75,7 +76,7 @@ def _open(opener: Callable[..., T], *arguments: object) -> T:
 def read_file(path: str) -> bytes:
     """Return the content of a file, or nothing if it cannot be read, as is usual in /proc."""
     try:
-        with _open(io.FileIO, path) as file:
+        with patiently(io.FileIO, path) as file:
             return file.readall()
     except OSError:
         return b""
@@ -84,7 +85,7 @@ def read_file(path: str) -> bytes:
 def folders(path: str) -> list[str]:
     """Return the paths of the folders in a folder, or nothing if it cannot be read."""
     try:
-        return [entry.path for entry in _open(os.scandir, path) if entry.is_dir()]
+        return [entry.path for entry in patiently(os.scandir, path) if entry.is_dir()]
     except OSError:
         return []
 
@@ -106,7 +107,7 @@ def threads(pid: int) -> dict[int, tuple[str, int]]:
 
 def read(pid: int) -> Process | None:
     try:
-        fd = _open(os.open, f"/proc/{pid}/stat", os.O_RDONLY)
+        fd = patiently(os.open, f"/proc/{pid}/stat", os.O_RDONLY)
         try:
             head, _, tail = os.read(fd, 2048).rpartition(b")")
         finally:
@@ -186,7 +187,9 @@ def scan(read_one: Callable[[int, int], Process | None] | None = None) -> list[P
     seen: dict[str, Process | None] = {}
     # A process that forks and exits between the listing and the read would be missed.
     for _ in range(_MOST_RELISTINGS):
-        fresh = [e for e in _open(os.scandir, "/proc") if e.name not in seen and e.name.isdigit()]
+        fresh = [
+            e for e in patiently(os.scandir, "/proc") if e.name not in seen and e.name.isdigit()
+        ]
         if not fresh:
             break
         for entry in fresh:
@@ -230,7 +233,7 @@ def _children(parent: int, with_hidden: bool) -> list[Process]:
 def _child_pids(parent: int) -> list[int]:
     pids: list[int] = []
     with contextlib.suppress(OSError):
-        for thread in _open(os.listdir, f"/proc/{parent}/task"):
+        for thread in patiently(os.listdir, f"/proc/{parent}/task"):
             pids += map(int, read_file(f"/proc/{parent}/task/{thread}/children").split())
     return pids
 
