@@ -8,8 +8,20 @@ import subprocess
 
 import pytest
 
-from harness import SLEEP, held, is_alive, kill, python, shell, strangers, taking, wait_for
-from nodectl.host import procfs
+from harness import (
+    SLEEP,
+    held,
+    is_alive,
+    kill,
+    no_descriptors,
+    python,
+    running,
+    shell,
+    strangers,
+    taking,
+    wait_for,
+)
+from nodectl.host import ledger, procfs
 from nodectl.host.silence import Silence
 
 COUNTER = python("import time\nfor n in range(100000): print(n); time.sleep(0.002)")
@@ -115,3 +127,38 @@ def test_a_handover_too_long_for_a_variable_reaches_the_next_process(tmp_path):
     first = python(imports + "handover.execute(sys.executable, 'next', json.load(sys.stdin))")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert json.loads(subprocess.check_output(first, input=text, text=True, env=env)) == sent
+
+
+def test_a_run_that_ends_while_the_disk_is_in_doubt_keeps_its_last_output(node):
+    node.start(exits=EXITS)
+    leader, [warden] = node.service("exits")["pid"], node.pids(role="warden")
+    os.mkfifo(trial := node.state / "runs" / ".trial")  # The next warden's check blocks on it.
+    with held("freeze", warden):
+        (node.folder / "go").touch()
+        wait_for(lambda: not is_alive(leader))
+        kill(warden)
+    wait_for(lambda: node.service("exits")["state"] != "running")
+    with open(trial, "rb"):
+        node.wait("exits", state="failed")
+    assert node.log("exits") == "last\n"
+
+
+def test_output_waits_for_a_descriptor(node):
+    node.start(counter={"command": COUNTER, "log": {"size": "1KiB", "total": "1GiB"}})
+    [warden] = node.pids(role="warden")
+    for _ in range(3):
+        with no_descriptors(warden):
+            logged = len(node.log("counter"))
+            wait_for(lambda until=logged + 1024: len(node.log("counter")) > until)
+    assert node.service("counter")["dropped_bytes"] == 0
+
+
+def test_the_heir_of_a_keepers_pid_is_not_taken_for_it():
+    with contextlib.closing(ledger.Ledger.create("/tmp")) as files:
+        keep = f"exec sleep 300 {ledger.FACTS}<&0"
+        with running("sh", "-c", keep, stdin=files.fd(ledger.FACTS)) as keeper:
+            files.keeper = keeper.pid
+            wait_for(lambda: files.identify_keeper() == procfs.identify(keeper.pid))
+        with running(*SLEEP) as heir:
+            files.keeper = heir.pid
+            assert not procfs.find(files.identify_keeper())

@@ -22,7 +22,6 @@ from nodectl.host.protocol import Entry, Identity, LogSettings
 
 _FIRST_WAIT = 0.5
 _HOLD_OUTPUT_FOR = 3.0
-_HOLD_ENDS_FOR = 2.0
 _RETRY_AFTER = 0.2
 
 
@@ -54,13 +53,12 @@ class Disk:
         """Whether output is to wait in its pipe. After a while it is dropped, as on a full disk."""
         if self.answers:
             return False
-        is_recent = time.monotonic() < self._doubted_at + _HOLD_OUTPUT_FOR
-        return is_recent or self._is_earlier_warden_stuck()
+        return time.monotonic() < self.hope_until or self._is_earlier_warden_stuck()
 
     @property
     def hope_until(self) -> float:
         """Until when the end of a run waits for its last output to be logged."""
-        return -math.inf if self.answers else self._doubted_at + _HOLD_ENDS_FOR
+        return -math.inf if self.answers else self._doubted_at + _HOLD_OUTPUT_FOR
 
     def _is_earlier_warden_stuck(self) -> bool:
         # One that SIGKILL has not got out of `splice` still has that pipe locked.

@@ -163,7 +163,7 @@ class KeptRun:
             pipe = os.readlink(f"/proc/self/fd/{self._pipe}")
             self._tree = Remains(began["cgroup"], began["marker"], pipe, remains)
         else:
-            self._tree = Descendants(self.keeper[0], began["cgroup"])
+            self._tree = Descendants(self.keeper, began["cgroup"])
 
     @property
     def since(self) -> int:
@@ -245,13 +245,12 @@ class KeptRun:
 
     def _begin(self, fact: Fact, leader: Identity | None) -> None:
         request = self.request
-        assert self.ledger.keeper
         began: Began = {
             "type": "began",
             "at": fact.at,
             "protocol": PROTOCOL,
             "boot": procfs.boot(),
-            "keeper": procfs.identify(self.ledger.keeper),
+            "keeper": self.ledger.identify_keeper(),
             "offset": request.get("offset", 0),
             "cgroup": request["cgroup"],
             "marker": request["marker"],

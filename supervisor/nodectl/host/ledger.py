@@ -20,7 +20,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nodectl.host import linux
+from nodectl.host import linux, procfs
 
 NOTES, FACTS, BELL, OUTPUT, NOTICES, FIRST_FREE = range(3, 9)
 NAME = "nodectl-ledger-1"
@@ -121,6 +121,18 @@ class Ledger:
             finally:
                 os.close(place)
         return self._fds[number]
+
+    def identify_keeper(self) -> tuple[int, int]:
+        """Return the keeper's identity. If it is dead, that matches no heir of its PID."""
+        assert self.keeper
+        process = procfs.read(self.keeper)
+        try:
+            is_keeper = os.stat(f"/proc/{self.keeper}/fd/{FACTS}").st_ino == self._inodes[FACTS]
+        except PermissionError:
+            is_keeper = bool(process and process.ppid == os.getppid() != 1)
+        except OSError:
+            is_keeper = False
+        return process.identity if process and is_keeper else (self.keeper, 0)
 
     def close(self) -> None:
         while self._fds:

@@ -80,8 +80,9 @@ class Table:
 class Descendants:
     """The descendants of a keeper."""
 
-    def __init__(self, keeper: int, cgroup: str | None) -> None:
-        self.keeper = keeper
+    def __init__(self, keeper: protocol.Identity, cgroup: str | None) -> None:
+        self.keeper = keeper[0]
+        self._identity = keeper
         self.cgroup = cgroup
 
     def members(self, table: Table) -> list[Process]:
@@ -89,7 +90,8 @@ class Descendants:
             found = procfs.descendants(self.keeper, with_hidden=True)
         else:  # The cgroup spares a scan of every process.
             found = _in_cgroup(self.cgroup) or procfs.below(self.keeper, table.children)
-        return [process for process in found if process.alive]
+        # If the keeper is alive after the look, its PID was nobody else's during it.
+        return [p for p in found if p.alive] if procfs.find(self._identity) else []
 
 
 class Remains:
