@@ -333,10 +333,10 @@ class Chaos:
         """Every line that a run knows it wrote is in the log, once and in order."""
         logged = collections.defaultdict(list)
         for name in ("db", "api.0", "api.1", "api.2", "extra"):
-            for line in self.node.log(name).splitlines():
-                assert len(line.split()) == 2, self.node.log(name)[-2000:]
-                run, number = line.split()
-                logged[f"{name}@{run}"].append(int(number))
+            for line in self.node.log(name).splitlines(keepends=True):
+                if whole := re.fullmatch(r"(\w{12}) (\d+)\n", line):
+                    logged[f"{name}@{whole[1]}"].append(int(whole[2]))
+                assert whole or self.may_drop, line  # A gap can begin within a line.
         for progress in (self.node.folder / "progress").iterdir():
             numbers, written = logged[progress.name], int(progress.read_text() or 0)
             if self.may_drop:

@@ -306,13 +306,16 @@ def test_a_new_node_that_can_store_nothing_starts_nothing(node):
     assert not (node.folder / "ran").exists()
 
 
-def test_a_run_that_no_inode_recorded_is_swept_after_all_of_nodectl_is_killed(contained):
-    node = contained
+@pytest.mark.parametrize("stored", ["stopped", "preparing"])
+def test_a_run_that_no_inode_recorded_is_swept_after_all_of_nodectl_is_killed(contained, stored):
+    node, go = contained, contained.folder / "go"
+    hooks = {"before_start": ["sh", "-c", "until [ -e go ]; do sleep 0.02; done"]}
     with faults.tmpfs(node.state.parent):
-        node.start(one=SLEEP, other=SLEEP)
-        node("stop", "one")
-        wait_for(lambda: not list(node.state.glob("runs/one@*")))
+        node.start(one={"command": SLEEP, "hooks": hooks, "autostart": False}, other=SLEEP)
+        if stored == "preparing":
+            node("start", "one", "--no-wait")
         with faults.no_inodes(node.state.parent):
+            go.touch()
             node("start", "one")
             pid = node.service("one")["pid"]
             kill(*{*node.pids()} - {*node.pids(role="leader")})

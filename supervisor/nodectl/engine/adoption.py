@@ -98,7 +98,8 @@ def _unrecorded(engine: Engine) -> list[RunId]:
     with procfs.patience():
         marks = [mark.partition(":") for mark in Table(lambda: since).marked]
     runs = filter(None, (RunId.parse(run) for token, _, run in marks if token == launch.token))
-    return [r for r in runs if r.service not in services or r.number > services[r.service].number]
+    launched = {name: service.launched for name, service in services.items()}
+    return [run for run in runs if run.number > launched.get(run.service, 0)]
 
 
 def _discover(engine: Engine, runs: list[RunId], at_once: bool = False) -> list[RunId]:
