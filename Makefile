@@ -8,7 +8,7 @@ STEPS ?= 2000
 SEED ?= 1
 EXAMPLES ?= 10000
 
-.PHONY: help install run stop test test-ray test-plain quick test-workloads test-old-rays test-deployment chaos fuzz lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-clusters test-workloads test-old-rays test-deployment chaos fuzz lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -40,17 +40,20 @@ stop: install ## Stop that node
 	$(BIN)/nodectl stop
 
 # In several runs side by side, since most of a test's time is spent waiting.
-test: $(VENV)/installed-test ## Run all tests, in namespaces of their own
+test: $(VENV)/installed-test ## Run the tests, in namespaces of their own, without the long suites below
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-ray test-plain
 
 test-ray: $(VENV)/installed-test
-	$(BIN)/python -m pytest --quiet -m ray $(ARGS)
+	$(BIN)/python -m pytest --quiet -m ray --ignore=tests/test_ray_cluster.py $(ARGS)
 
 test-plain: $(VENV)/installed-test
 	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads' $(ARGS)
 
 quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long time
 	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads and not slow' $(ARGS)
+
+test-clusters: $(VENV)/installed-test ## Test with clusters of several Ray nodes
+	$(BIN)/python -m pytest --quiet tests/test_ray_cluster.py $(ARGS)
 
 test-workloads: $(VENV)/installed-test $(VENV)/installed-workloads ## Test with Tune, Train, Serve and Data
 	$(BIN)/python -m pytest --quiet -m workloads $(ARGS)
@@ -71,15 +74,16 @@ RAY_SAMPLE := tests/test_container.py tests/test_jobs.py -m ray -k 'runs_a_task 
 
 .PHONY: test-installs test-conda test-conda-slow test-conda-ray test-lowest
 test-installs: install ## Test on conda-forge's Pythons, and with the lowest versions allowed
-	@$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync \
-	  test-conda test-lowest test-conda-ray test-conda-slow
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync \
+	  test-conda test-lowest test-conda-ray
 
 test-conda: .venv-conda/installed
 	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(ARGS)
 
 # Release 0.1.0 does not start on conda's Pythons, so there is nothing to take over from it.
-test-conda-slow: .venv-conda/installed
-	$(OTHER_PYTEST) -m 'slow and not ray and not workloads' --ignore=tests/test_release.py $(ARGS)
+test-conda-slow: .venv-conda/installed ## Run the slow tests on conda's Python too
+	$(OTHER_PYTEST) -m 'slow and not ray and not workloads' --ignore=tests/test_release.py \
+	  --ignore=tests/test_chaos.py $(ARGS)
 
 test-conda-ray: .venv-conda-ray/installed
 	$(OTHER_PYTEST) $(RAY_SAMPLE)

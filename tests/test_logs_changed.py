@@ -28,6 +28,7 @@ CHANGES = {
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("logrotate"), reason="needs logrotate")
 def test_output_after_any_change_is_read_whole_by_a_follower_and_afterwards(node):
     os.mkfifo(node.folder / "words")
     node.start(one=shell("exec cat 0<> words"))
