@@ -96,7 +96,7 @@ test-lowest: .venv-lowest/installed
 .venv-conda/installed: $(VENV)/installed
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python pip
 	$(@D)/bin/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[test]'
-	ln -sf $(abspath $(BIN))/ray $(@D)/bin
+	ln -sf $(abspath $(BIN))/ray $(abspath $(BIN))/serve $(@D)/bin
 	@touch $@
 
 .venv-conda-ray/installed: pyproject.toml constraints.txt
@@ -114,7 +114,7 @@ test-lowest: .venv-lowest/installed
 	$(@D)/bin/python -m pip freeze --exclude-editable | diff $(@D)/before.txt -
 	$(@D)/bin/python $(PIP_INSTALL) --constraint $(@D)/lowest.txt --editable '.[test]' \
 	  "$$(sed -n 's/^grpcio==/grpcio-health-checking==/p' $(@D)/lowest.txt)"
-	ln -sf $(abspath $(BIN))/ray $(@D)/bin
+	ln -sf $(abspath $(BIN))/ray $(abspath $(BIN))/serve $(@D)/bin
 	@touch $@
 
 chaos: $(VENV)/installed-test ## Random requests, kills, freezes and shortages: make chaos STEPS=2000 SEED=1

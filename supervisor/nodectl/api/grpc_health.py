@@ -11,6 +11,7 @@ import socket
 
 from nodectl.api import room
 from nodectl.core import units
+from nodectl.engine import shortage
 from nodectl.engine.observers import Observer
 from nodectl.engine.views import Views
 
@@ -57,6 +58,8 @@ class GrpcHealth(Observer):
         if not units.address(self._views.engine.state.launch.spec.grpc)[1]:
             # A port that the kernel chose rarely gets a client, and gRPC takes 15 MB.
             await _first_client(self._listener)
+        while shortage.current():  # gRPC aborts if it gets no descriptor as it starts.
+            await asyncio.sleep(0.1)
         from nodectl.api import grpc_service
 
         self._inner = f"nodectl/grpc/{os.urandom(8).hex()}"

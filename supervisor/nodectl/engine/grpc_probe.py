@@ -1,7 +1,10 @@
 """The gRPC probe. It is apart from the others, since loading gRPC takes 15 MB."""
 
+import functools
+
 import grpc
 
+from nodectl.engine import shortage
 from nodectl.engine.network_probes import ProbeError
 from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
 
@@ -16,7 +19,18 @@ GRPC_OPTIONS = (
 )
 
 
+@functools.cache
+def keep_running() -> grpc.aio.Channel:
+    """Start gRPC for good, with a channel that never connects. Raises `HinderedError`.
+
+    It would otherwise start anew for each probe, and it aborts if it then gets no descriptor.
+    """
+    shortage.check_now()
+    return grpc.aio.insecure_channel("unix:/dev/null")
+
+
 async def probe(address: str, service: str) -> None:
+    keep_running()
     async with grpc.aio.insecure_channel(address, GRPC_OPTIONS) as channel:
         check = channel.unary_unary(
             HEALTH_CHECK, HealthRequest.SerializeToString, HealthReply.FromString

@@ -66,12 +66,12 @@ def _take_over(daemon: Connection, notify: Notify) -> bool:
 
 def _ask(daemon: Connection) -> Result:
     """Ask for the upgrade, wait for the next daemon, and check that it is of this installation."""
-    old = daemon.status()["pids"]["daemon"]
+    old = procfs.identify(daemon.status()["pids"]["daemon"])
     result = daemon.upgrade(sys.executable)
     if result["code"]:
         return result
     deadline = time.monotonic() + _CHECK_TIME
-    while (new := daemon.status()["pids"]["daemon"]) == old:
+    while procfs.identify(new := daemon.status()["pids"]["daemon"]) == old:
         if time.monotonic() > deadline:
             raise NodectlError("the daemon agreed to the upgrade, but has not made way")
         time.sleep(0.02)

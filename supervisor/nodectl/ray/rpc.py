@@ -13,8 +13,9 @@ from nodectl.core.ray import output
 from nodectl.core.ray.deaths import WorkerEntry
 from nodectl.core.ray.work import Actor, Work, Worker
 from nodectl.core.ray_state import StoreUsage
-from nodectl.engine.grpc_probe import GRPC_OPTIONS
+from nodectl.engine.grpc_probe import GRPC_OPTIONS, keep_running
 from nodectl.engine.protobuf import HEALTH_CHECK, HealthReply, HealthRequest, HealthStatus
+from nodectl.engine.shortage import HinderedError
 from nodectl.ray import messages
 from nodectl.ray.messages import CLASSES
 from nodectl.ray.settings import Settings
@@ -96,7 +97,10 @@ class Peer:
     def _open(self) -> grpc.aio.Channel:
         if self._channel is None:
             try:
+                keep_running()
                 tls = self._settings.tls()
+            except HinderedError as error:
+                raise CallError(str(error)) from None
             except ValueError as error:
                 raise CallError(str(error), refused=True) from None
             self._channel = (
