@@ -242,9 +242,10 @@ def test_a_daemon_with_no_descriptor_still_sweeps_what_a_killed_keeper_left(node
 
 
 @pytest.mark.slow
-def test_with_more_runs_than_descriptors_a_helper_and_a_new_warden_still_fit(node):
+@pytest.mark.parametrize("limit", [160, 161])  # A run takes two, so one of these leaves none over.
+def test_with_more_runs_than_descriptors_a_helper_and_a_new_warden_still_fit(node, limit):
     node.configure(a={"command": SLEEP, "stop": {"drain": ["touch", "drained"]}, "replicas": 70})
-    said = node("start", "--no-wait", under=["prlimit", "--nofile=160"]).stderr
+    said = node("start", "--no-wait", under=["prlimit", f"--nofile={limit}"]).stderr
     assert "70 instances need 204 descriptors" in said
     wait_for(lambda: "cannot be launched" in node("status", code=None).stdout)
     pid = node.wait("a.0", ready=True)["pid"]

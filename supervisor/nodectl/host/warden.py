@@ -422,4 +422,5 @@ def _spared(count: int) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         for _ in range(count):
             held.callback(os.close, os.dup(0))
+        os.close(os.dup(0))  # With none left, a read that waits out shortages would wait for us.
         yield
