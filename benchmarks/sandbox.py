@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from nodectl.host import cgroups, procfs
+
 PATIENCE = 120.0
 """Seconds after which a step has failed, and is not merely slow."""
 
@@ -77,6 +79,13 @@ def others() -> set[psutil.Process]:
     return set(filter(is_alive, psutil.process_iter())) - {me, *me.parents()}
 
 
+def _cgroups() -> set[str]:
+    try:
+        return set(procfs.folders(cgroups.own()))
+    except cgroups.CgroupError:
+        return set()
+
+
 class Sandbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -104,8 +113,10 @@ class Sandbox:
 def sandbox() -> Iterator[Sandbox]:
     # In the scratch folder of `isolate`, and short: Ray's socket paths lie below it.
     with tempfile.TemporaryDirectory(prefix="", dir=Path.home()) as folder:
-        box = Sandbox(Path(folder))
+        box, earlier = Sandbox(Path(folder)), _cgroups()
         try:
             yield box
         finally:
             wait_for(box.sweep, "the last processes of a trial to die", every=0.02)
+            for cgroup in _cgroups() - earlier:  # A node that was killed could not remove its own.
+                cgroups.remove(cgroup)
