@@ -88,8 +88,12 @@ test-conda-slow: .venv-conda/installed ## Run the slow tests on conda's Python t
 test-conda-ray: .venv-conda-ray/installed
 	$(OTHER_PYTEST) $(RAY_SAMPLE)
 
+# The tests of those parts that use a dependency. The processes below the daemon use none.
+WITH_DEPENDENCIES := accelerators alerts api config examples install interface logs monitoring \
+  preemption probes ray_driver ray_rules start supervision text
+
 test-lowest: .venv-lowest/installed
-	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(ARGS)
+	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(WITH_DEPENDENCIES:%=tests/test_%.py) $(ARGS)
 	TEST_RAY_BIN=$(abspath $(BIN)) $(OTHER_PYTEST) tests/test_jobs.py -m ray
 
 # Ray lags behind the newest Python. So this environment borrows the `ray` command, as the lowest does.
