@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-
 from nodectl.host import cgroups, procfs
 
 PATIENCE = 120.0
