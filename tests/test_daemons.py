@@ -37,7 +37,7 @@ FORKING = {"type": "forking", "restart": "never"}
 
 def master(node, number):
     """Wait until `status` shows the daemon's master of this number, counted from 0."""
-    pid = int(wait_for(lambda: node.log("one").splitlines()[number:])[0].split()[1])
+    pid = int(wait_for(lambda: node.log("one").split("\n")[number:-1])[0].split()[1])
     return node.wait("one", pid=pid, ready=True)["pid"]
 
 

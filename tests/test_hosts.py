@@ -64,7 +64,7 @@ def test_a_process_that_hidepid_hides_from_its_own_user_is_stopped(nodes, nobody
     hiding = ["unshare", "--mount", "sh", "-ec", 'mount -t proc -o hidepid=2 proc /proc; exec "$@"']
     user = ["sh", "setpriv", f"--reuid={nobody}", f"--regid={nobody}", "--clear-groups"]
     node("start", under=hiding + user, user=0, group=0)
-    wait_for(lambda: node.log("one"))
+    wait_for(lambda: node.log("one") == "up\n")
     assert "killed 1" in node("stop").stdout
     assert node.log("one") == "up\nterm\n"
 

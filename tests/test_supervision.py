@@ -27,7 +27,7 @@ def test_ten_crashes_never_give_two_generations_at_once(contained):
     """
     contained.start(one={"command": python(code), "backoff": AT_ONCE, "stop": {"timeout": 0.1}})
     for crashes in range(10):
-        wait_for(lambda crashes=crashes: contained.log("one").count("alone") > crashes)
+        wait_for(lambda crashes=crashes: contained.log("one").count("alone\n") > crashes)
         kill(wait_for(lambda: contained.service("one")["pid"]))
     contained.wait("one", restarts=10, ready=True)
     assert contained.log("one") == "alone\n" * 11

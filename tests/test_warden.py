@@ -65,7 +65,7 @@ def test_a_stop_keeps_its_deadline_and_sends_no_signal_twice_while_wardens_die(n
         "time.sleep(300)"
     )
     node.start(one={"command": counts, "stop": {"timeout": 2}})
-    wait_for(lambda: node.log("one"))
+    wait_for(lambda: node.log("one") == "up\n")
     with taking(at_least=2, at_most=6):
         stopping = node.spawn("stop", "one")
         wait_for(lambda: node.events("signal"))
