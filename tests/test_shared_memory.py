@@ -3,11 +3,16 @@
 import json
 import os
 import signal
+import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from harness import kill, python, taking, wait_for
+from nodectl.host import procfs, trackers
+from nodectl.host.ladder import Ladder
 
 SHM = Path("/dev/shm")
 TRACKED = """
@@ -28,6 +33,7 @@ tidied = open("/dev/shm/tidied", "w")
 open("made", "w").close()
 time.sleep(300)
 """
+ENDLESS_TRACKER = "from multiprocessing.resource_tracker import main; import time; time.sleep(300)"
 MADE = {"exec": ["rm", "made"], "interval": 0.1, "failures": 1 << 30}
 
 
@@ -60,11 +66,35 @@ def test_the_tracker_is_spared_a_stop_signal_that_it_does_not_ignore(node, new_f
 
 @pytest.mark.slow
 def test_a_tracker_that_does_not_end_is_killed_in_time(node):
-    script = "from multiprocessing.resource_tracker import main; import time; time.sleep(300)"
-    node.start(one=python(script))
+    node.start(one=python(ENDLESS_TRACKER))
     with taking(at_least=2, at_most=8):
         [report] = node.json("stop", "--force")["services"]
     assert (report["killed_count"], report["survived"]) == (1, False)
+
+
+def test_a_tracker_that_one_look_misses_is_not_killed_with_the_cgroup(tmp_path):
+    """A walk of the tree misses a process that changes its parent meanwhile."""
+    (switch := tmp_path / "cgroup.kill").touch()
+
+    def journal(entry, pids):
+        ladder.take_in(entry, pids)
+
+    def advance(now, seen):
+        tree = SimpleNamespace(cgroup=str(tmp_path), members=lambda table: seen)
+        ladder.advance(now, tree, table=None, pause=0)
+        return switch.read_text()
+
+    ladder = Ladder(journal)
+    ladder.schedule({"signal": signal.SIGTERM, "term_at": 0, "kill_at": 0, "waves": None})
+    with subprocess.Popen(python(ENDLESS_TRACKER)) as tracker:
+        try:
+            wait_for(lambda: trackers.is_tracker(procfs.argv(procfs.read(tracker.pid))))
+            asleep, began = procfs.read(tracker.pid)._replace(state="S"), time.monotonic()
+            assert advance(began, [asleep]) == ""
+            assert advance(began, []) == ""
+            assert advance(time.monotonic() + trackers.GRACE, []) == "1"
+        finally:
+            tracker.kill()
 
 
 def test_a_sweep_of_orphans_spares_their_tracker_too(node, new_files):

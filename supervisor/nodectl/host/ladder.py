@@ -104,13 +104,14 @@ class Ladder:
     def _kill(self, now: float, tree: Descendants | Remains, table: Table) -> None:
         if is_first := not self.is_killing:
             self._journal({"type": "killing", "at": time.monotonic()}, [])
-        others = members = tree.members(table)
-        if now < self._acted_at + trackers.GRACE:
+        members = tree.members(table)
+        if in_grace := now < self._acted_at + trackers.GRACE:
             # One look, so as not to slow the chase of what keeps forking.
-            others = self._without_trackers(members, look=is_first)
+            members = self._without_trackers(members, look=is_first)
         # The youngest first: it is the one most likely to fork again.
-        self._send(others[::-1], signal.SIGKILL)
-        if tree.cgroup and len(others) == len(members):
+        self._send(members[::-1], signal.SIGKILL)
+        # Ask for each tracker by itself: a walk of the tree can miss one whose parent is dying.
+        if tree.cgroup and not (in_grace and any(map(procfs.find, self._trackers))):
             cgroups.kill(tree.cgroup)
 
     def _without_trackers(self, processes: list[Process], look: bool) -> list[Process]:
