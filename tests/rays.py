@@ -93,6 +93,7 @@ def listed(node, node_id):
 
 
 def thread(pid, name):
+    """The oldest thread with this name. Those that it starts inherit the name, for other work."""
     tasks = Path(f"/proc/{pid}/task").iterdir()
     return next(int(t.name) for t in tasks if (t / "comm").read_text().strip() == name)
 

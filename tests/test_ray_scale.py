@@ -1,13 +1,11 @@
 """What nodectl costs a GCS in a large cluster, and how it judges a slow or unusual GCS."""
 
-import contextlib
 import ctypes
 import os
 import shutil
 import signal
 import socket
 import struct
-from pathlib import Path
 
 import psutil
 import pytest
@@ -76,17 +74,13 @@ def test_a_gcs_that_is_slow_is_left_alone_and_one_that_is_frozen_is_not(node):
         for _ in range(200_000):
             _internal_kv_put(b"key", bytes(100_000))
     """
-    # The threads that would answer us are held, while the others serve a driver.
-    threads = Path(f"/proc/{gcs}/task").iterdir()
-    ours = [int(t.name) for t in threads if (t / "comm").read_text().startswith("node_manager")]
-    with rays.driver(node, work), contextlib.ExitStack() as stack:
+    with rays.driver(node, work):
         rays.marked(node, "busy")
-        for thread in ours:
-            stack.enter_context(held("freeze", thread))
-        wait_for(
-            lambda: "at work, so it is left alone" in node.service("ray")["detail"], 30, node.status
-        )
-        holds_for(lambda: node.service("ray")["state"] == "running", 9)
+        # The thread that would answer us is held, while the others serve a driver.
+        with held("freeze", rays.thread(gcs, "node_manager_io")):
+            excuse = "at work, so it is left alone"
+            wait_for(lambda: excuse in node.service("ray")["detail"], 30, node.status)
+            holds_for(lambda: node.service("ray")["state"] == "running", 9)
     node.wait("ray", ready=True, restarts=0)
     os.kill(gcs, signal.SIGSTOP)
     assert "the GCS has not answered" in node.wait("ray", 60, restarts=1)["last_exit"]["cause"]
