@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from nodectl.cli import render
@@ -76,6 +76,8 @@ FIELDS = st.sampled_from([(i, key) for i, entry in enumerate(JOURNAL) for key in
 
 @fuzzed
 @given(st.dictionaries(FIELDS, VALUES, max_size=2), st.lists(FIELDS, max_size=1))
+@example({(0, "type"): "of a later release"}, [(0, "cgroup")])
+@example({(0, "type"): "of a later release"}, [(0, "at")])
 def test_a_damaged_journal_is_set_aside_or_can_be_acted_on(changed, removed):
     entries = [dict(entry) for entry in JOURNAL]
     for (index, key), value in changed.items():
@@ -91,7 +93,9 @@ def test_a_damaged_journal_is_set_aside_or_can_be_acted_on(changed, removed):
         loaded = journals.load(folder, "a@1", complaints.append)
         assert (loaded, len(complaints)) in ((entries, 0), ([], 1))
         assert loaded or changed or removed
-        assert not (loaded and removed)
+        for index, key in removed:  # An entry of another type may do without the other fields.
+            if key in ("type", "at") or entries[index]["type"] == JOURNAL[index]["type"]:
+                assert not loaded
         for entry in loaded:
             state = runs.after_entry(state, entry)
         assert state.heard == len(loaded)
