@@ -344,6 +344,9 @@ class Launcher:
         while self._reap() and self._has_own_children() and time.monotonic() < deadline:
             if linux.is_readable(self._signals.fd, deadline - time.monotonic()):
                 linux.read_signalfd(self._signals.fd)
+        for adopted in self._handover.get("adopted", ()):  # No signal tells of their end.
+            while time.monotonic() < deadline and procfs.find(adopted):
+                time.sleep(0.001)
         if self._handover["cgroup"]:
             cgroups.remove_node(self._handover["cgroup"])
         if self._interrupted and code == 128 + signal.SIGINT:

@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import socket
+import time
 from collections.abc import Callable
 
 from nodectl.host import ledger, linux
@@ -61,10 +62,14 @@ def in_child(work: Callable[[], bytes | None], *keep: int) -> tuple[int, int]:
 
 def attempt(work: Callable[[], bytes | None], seconds: float) -> bytes:
     """Return the result of work that may hang, or nothing if that takes longer than this."""
+    deadline = time.monotonic() + seconds
     with contextlib.suppress(OSError):
         pid, result = in_child(work)
         with open(result, "rb", buffering=0) as pipe:
             found = pipe.read(select.PIPE_BUF) if linux.is_readable(result, seconds) else b""
         os.kill(pid, signal.SIGKILL)
+        # Its pipe closes before it is gone, and it must not outlive a launcher that exits next.
+        while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+            time.sleep(0.001)
         return found
     return b""
