@@ -345,8 +345,7 @@ class Launcher:
             if linux.is_readable(self._signals.fd, deadline - time.monotonic()):
                 linux.read_signalfd(self._signals.fd)
         for adopted in self._handover.get("adopted", ()):  # No signal tells of their end.
-            while time.monotonic() < deadline and procfs.find(adopted):
-                time.sleep(0.001)
+            procfs.await_end(adopted, deadline, pause=0.001)
         if self._handover["cgroup"]:
             cgroups.remove_node(self._handover["cgroup"])
         if self._interrupted and code == 128 + signal.SIGINT:

@@ -155,6 +155,12 @@ def find(identity: "Identity") -> Process | None:
     return process if process and process.started == identity[1] and process.alive else None
 
 
+def await_end(identity: "Identity", deadline: float, pause: float) -> None:
+    """Wait until the process has ended or the deadline has come, with this pause between looks."""
+    while time.monotonic() < deadline and find(identity):
+        time.sleep(pause)
+
+
 def argv(process: Process) -> list[str]:
     # Reading it takes the process's memory lock, which one in disk sleep may hold for ever.
     raw = b"" if process.state == "D" else read_file(f"/proc/{process.pid}/cmdline")

@@ -48,9 +48,7 @@ def stop(folder: Folder, force: bool, notify: Notify) -> Result:
         notify(f"neither the daemon nor {folder.path} can be reached; signalling the launcher")
         procfs.send_signal(launcher.identity, signal.SIGQUIT if force else signal.SIGTERM)
         procfs.send_signal(launcher.identity, signal.SIGCONT)
-        deadline = time.monotonic() + _STOP_WITHIN
-        while procfs.find(launcher.identity) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        procfs.await_end(launcher.identity, time.monotonic() + _STOP_WITHIN, pause=0.02)
     still_running, kept = _find(folder)
     if left := [*kept, *filter(None, [still_running])]:
         why = f"pid {_listed(left)} ran on, and {folder.path} cannot be reached"
