@@ -3,12 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 SIDE_BY_SIDE := tests/tools/side-by-side
-OLD_RAYS := 2.9.3 2.40.0
+OLD_RAYS := 2.9.3 2.46.0 2.52.1 2.56.0
+CLUSTERS := tests/ray/test_ray_cluster.py tests/ray/test_ray_stop.py
+FAULTS := $(patsubst %,tests/ray/test_%.py,durable operator_tools ray_healing ray_workers readiness) \
+  tests/contract/test_walkthrough.py
 STEPS ?= 2000
 SEED ?= 1
+MINUTES ?= 60
+KILLS ?= 50
 EXAMPLES ?= 10000
 
-.PHONY: help install run stop test test-ray test-plain quick test-clusters test-workloads test-old-rays test-deployment chaos fuzz lint format bench generated clean
+.PHONY: help install run stop test test-ray test-plain quick test-clusters test-ray-faults test-workloads test-old-rays test-deployment compare chaos chaos-ray chaos-gcs fuzz lint format bench generated clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -33,7 +38,7 @@ install: $(VENV)/installed ## Install nodectl and Ray into .venv
 
 run: install ## Start a local Ray node and run a task on it
 	$(BIN)/nodectl start
-	@$(BIN)/python -c 'import ray; ray.init("auto", logging_level="ERROR"); print(ray.get(ray.remote(lambda: "A task ran on the node.").remote()))'
+	@$(BIN)/python -c 'import ray; ray.init(logging_level="ERROR"); print(ray.get(ray.remote(lambda: "A task ran on the node.").remote()))'
 	@echo 'For `nodectl` and `python` in this shell: source $(BIN)/activate. Or just: make stop'
 
 stop: install ## Stop that node
@@ -44,7 +49,7 @@ test: $(VENV)/installed-test ## Run the tests, in namespaces of their own, witho
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going test-ray test-plain
 
 test-ray: $(VENV)/installed-test
-	$(BIN)/python -m pytest --quiet -m ray --ignore=tests/test_ray_cluster.py $(ARGS)
+	$(BIN)/python -m pytest --quiet -m ray $(CLUSTERS:%=--ignore=%) $(FAULTS:%=--ignore=%) $(ARGS)
 
 test-plain: $(VENV)/installed-test
 	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads' $(ARGS)
@@ -53,7 +58,10 @@ quick: $(VENV)/installed-test ## Run the tests that need no Ray and take no long
 	$(SIDE_BY_SIDE) 2 $(BIN)/python -m pytest --quiet -m 'not ray and not workloads and not slow' $(ARGS)
 
 test-clusters: $(VENV)/installed-test ## Test with clusters of several Ray nodes
-	$(BIN)/python -m pytest --quiet tests/test_ray_cluster.py $(ARGS)
+	$(BIN)/python -m pytest --quiet $(CLUSTERS) $(ARGS)
+
+test-ray-faults: $(VENV)/installed-test ## Test Ray's heals, deaths and hangs, durable heads, and the walkthrough
+	$(BIN)/python -m pytest --quiet -m ray $(FAULTS) $(ARGS)
 
 test-workloads: $(VENV)/installed-test $(VENV)/installed-workloads ## Test with Tune, Train, Serve and Data
 	$(BIN)/python -m pytest --quiet -m workloads $(ARGS)
@@ -66,41 +74,45 @@ test-old-rays: $(VENV)/installed-test $(OLD_RAYS:%=.venv-ray-%/installed) ## Tes
 .container-root/.built: tests/tools/make-root
 	tests/tools/make-root $(@D)
 
-test-deployment: $(VENV)/installed-test .container-root/.built ## Test under runc, a booted systemd and `ray up` (as root)
-	$(BIN)/python -m pytest --quiet tests/deployment $(ARGS)
+.venv-image/environment.json: tests/tools/make-image config/Dockerfile constraints.txt $(shell find supervisor -name '*.py')
+	tests/tools/make-image $(@D)
+
+test-deployment: $(VENV)/installed-test .container-root/.built .venv-image/environment.json ## Test under runc, a booted systemd, User-Mode Linux and `ray up` (as root)
+	$(BIN)/python -m pytest --quiet tests/deployment/booted $(ARGS)
 
 OTHER_PYTEST = $(<D)/bin/python -m pytest --quiet -p no:cacheprovider
-RAY_SAMPLE := tests/test_container.py tests/test_jobs.py -m ray -k 'runs_a_task or slurm'
+RAY_SAMPLE := tests/deployment/test_container.py tests/node/test_batch_jobs.py -m ray -k 'runs_a_task or slurm'
 
-.PHONY: test-installs test-conda test-conda-slow test-conda-ray test-lowest
-test-installs: install ## Test on conda-forge's Pythons, and with the lowest versions allowed
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync \
-	  test-conda test-lowest test-conda-ray
+.PHONY: test-installs test-conda test-conda-all test-conda-ray test-lowest
+test-installs: test-conda test-lowest test-conda-ray ## Test on conda-forge's Pythons, and with the lowest versions allowed
+
+# The tests of what leans most on the interpreter's build: system calls, signals, forks and imports.
+NEAR_THE_KERNEL := install lacking_hosts logs stacks start stop survival text
 
 test-conda: .venv-conda/installed
-	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(ARGS)
+	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(wildcard $(NEAR_THE_KERNEL:%=tests/*/test_%.py)) $(ARGS)
 
-# Release 0.1.0 does not start on conda's Pythons, so there is nothing to take over from it.
-test-conda-slow: .venv-conda/installed ## Run the slow tests on conda's Python too
-	$(OTHER_PYTEST) -m 'slow and not ray and not workloads' --ignore=tests/test_release.py \
-	  --ignore=tests/test_chaos.py $(ARGS)
+# Release 0.1.0 does not start on conda's Pythons, and test_release.py runs it.
+test-conda-all: .venv-conda/installed ## Run every test that needs no Ray on conda's Python
+	$(OTHER_PYTEST) -m 'not ray and not workloads' --ignore=tests/contract/test_release.py \
+	  --ignore=tests/faults/test_chaos.py $(ARGS)
 
 test-conda-ray: .venv-conda-ray/installed
 	$(OTHER_PYTEST) $(RAY_SAMPLE)
 
 # The tests of those parts that use a dependency. The processes below the daemon use none.
-WITH_DEPENDENCIES := accelerators alerts api config examples install interface logs monitoring \
-  preemption probes ray_driver ray_rules start supervision text
+WITH_DEPENDENCIES := accelerators alerts api config examples install interface monitoring \
+  preemption probes ray_backend ray_rules text
 
 test-lowest: .venv-lowest/installed
-	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(WITH_DEPENDENCIES:%=tests/test_%.py) $(ARGS)
-	TEST_RAY_BIN=$(abspath $(BIN)) $(OTHER_PYTEST) tests/test_jobs.py -m ray
+	$(OTHER_PYTEST) -m 'not ray and not workloads and not slow' $(wildcard $(WITH_DEPENDENCIES:%=tests/*/test_%.py)) $(ARGS)
+	TEST_RAY_BIN=$(abspath $(BIN)) $(OTHER_PYTEST) tests/node/test_batch_jobs.py -m ray
 
 # Ray lags behind the newest Python. So this environment borrows the `ray` command, as the lowest does.
 .venv-conda/installed: $(VENV)/installed
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python pip
 	$(@D)/bin/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[test]'
-	ln -sf $(abspath $(BIN))/ray $(abspath $(BIN))/serve $(@D)/bin
+	ln -sf $(addprefix $(abspath $(BIN))/,ray serve py-spy) $(@D)/bin
 	@touch $@
 
 .venv-conda-ray/installed: pyproject.toml constraints.txt
@@ -118,14 +130,25 @@ test-lowest: .venv-lowest/installed
 	$(@D)/bin/python -m pip freeze --exclude-editable | diff $(@D)/before.txt -
 	$(@D)/bin/python $(PIP_INSTALL) --constraint $(@D)/lowest.txt --editable '.[test]' \
 	  "$$(sed -n 's/^grpcio==/grpcio-health-checking==/p' $(@D)/lowest.txt)"
-	ln -sf $(abspath $(BIN))/ray $(abspath $(BIN))/serve $(@D)/bin
+	ln -sf $(addprefix $(abspath $(BIN))/,ray serve py-spy) $(@D)/bin
 	@touch $@
 
 chaos: $(VENV)/installed-test ## Random requests, kills, freezes and shortages: make chaos STEPS=2000 SEED=1
-	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/test_chaos.py
+	CHAOS_STEPS=$(STEPS) CHAOS_SEED=$(SEED) $(BIN)/python -m pytest --timeout=0 -s tests/faults/test_chaos.py
+
+COMPARE := PYTHONPATH=tests:tests/support $(BIN)/python -m compare
+
+compare: $(VENV)/installed-workloads ## Disturb real work under plain Ray and under nodectl (as root)
+	$(COMPARE) $(ARGS)
+
+chaos-ray: $(VENV)/installed-workloads ## Disturb real work at random (as root): make chaos-ray MINUTES=60 SEED=1
+	$(COMPARE) --chaos=$(MINUTES) --seed=$(SEED) $(ARGS)
+
+chaos-gcs: $(VENV)/installed-workloads ## Kill a durable head's GCS under real work (as root): make chaos-gcs KILLS=50
+	$(COMPARE) --kill-gcs=$(KILLS) --seed=$(SEED)
 
 fuzz: $(VENV)/installed-test ## Give random input to the readers of messages and logs
-	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/python -m pytest --timeout=0 tests/test_fuzz.py
+	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/python -m pytest --timeout=0 tests/unit/test_fuzz.py
 
 lint: $(VENV)/installed-lint ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -141,8 +164,8 @@ bench: $(VENV)/installed-bench $(VENV)/installed-workloads ## Measure nodectl ag
 	tests/tools/isolate $(BIN)/python benchmarks/run.py $(ARGS)
 
 generated: $(VENV)/installed-test ## Write the systemd units and the state diagram from the source
-	$(BIN)/python -m nodectl.lifecycle.unitfile systemd
-	$(BIN)/python tests/diagram.py
+	$(BIN)/python -m nodectl.control.unit systemd
+	$(BIN)/python tests/support/diagram.py
 
 clean: ## Remove what the other targets made
 	rm -rf .container-root .venv .venv-* .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -1,6 +1,6 @@
 # The start commands for Ray's cluster launcher: put these two keys in the file that you give to
 # `ray up`, and install nodectl beside Ray in its setup_commands. With the shim you need
-# neither: see docs/shim.md.
+# neither: see docs/guides/ray-up.md.
 #
 # `ray up` looks for the words "ray start" here, and wrongly warns that Ray will not be started.
 head_start_ray_commands:

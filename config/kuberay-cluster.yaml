@@ -1,5 +1,5 @@
 # A RayCluster whose nodes run under nodectl, from the image of config/Dockerfile.
-# See docs/kuberay.md.
+# See docs/guides/containers.md.
 #
 #   kubectl create secret generic ray-token --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f kuberay-cluster.yaml

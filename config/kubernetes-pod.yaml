@@ -1,4 +1,4 @@
-# A Ray head in one pod, with nodectl as PID 1. See docs/deployment.md.
+# A Ray head in one pod, with nodectl as PID 1. See docs/guides/containers.md.
 #
 #   kubectl create secret generic ray-token --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f kubernetes-pod.yaml

@@ -42,6 +42,14 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Ray's {{ $labels.component }} does not answer. Run: nodectl status"
+      - alert: NodectlRayHeadMemoryGrowing
+        expr: >-
+          predict_linear(nodectl_ray_component_memory_bytes{component=~"gcs|dashboard"}[30m], 6 * 3600)
+          > 2 * nodectl_ray_component_memory_bytes and nodectl_ray_component_memory_bytes > 2^30
+        for: 20m
+        labels: { severity: warning }
+        annotations:
+          summary: "The memory of Ray's {{ $labels.component }} will double within six hours"
       - alert: NodectlRayWorkersDying
         expr: increase(nodectl_ray_worker_deaths_total[15m]) > 5
         labels: { severity: warning }

@@ -1,6 +1,6 @@
 #!/bin/bash
 # A Ray cluster on all the nodes of a Slurm job, for as long as COMMAND runs. The job ends with
-# COMMAND's exit code. Submit it with nodectl and Ray on PATH. See docs/deployment.md.
+# COMMAND's exit code. Submit it with nodectl and Ray on PATH. See docs/guides/slurm.md.
 #
 #   sbatch --nodes=4 slurm.sbatch python train.py
 #

@@ -1,7 +1,9 @@
+import functools
 import itertools
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -92,12 +94,24 @@ def contained(request, nodes):
     return nodes(env={"NODECTL_CONTAINMENT": request.param})
 
 
-@pytest.fixture(scope="session", params=installs.RELEASES)
-def release(request, tmp_path_factory):
-    """The path of a release's command."""
-    if not installs.is_in_history(request.param):
-        pytest.skip(f"this checkout lacks the commit of release {request.param}")
-    return installs.install_release(tmp_path_factory.mktemp("release"), request.param)
+@pytest.fixture(scope="session")
+def installed():
+    """Returns the path of a release's command, given its version."""
+
+    @functools.cache
+    def install(version):
+        (folder := Path(scratch, version)).mkdir()
+        return installs.install_release(folder, version)
+
+    with tempfile.TemporaryDirectory(prefix="release", dir="/tmp") as scratch:
+        os.chmod(scratch, 0o755)  # Other users run it too.
+        yield install
+
+
+@pytest.fixture(scope="session")
+def release(installed):
+    """The command of the release whose running nodes can be taken over."""
+    return installed(installs.TAKEN_OVER)
 
 
 @pytest.fixture(scope="session")
@@ -107,3 +121,14 @@ def nobody():
         pytest.skip("only root can become another user")
     open_up(TOOLS, Path(sys.prefix), Path(sys.base_prefix))
     return NOBODY
+
+
+@pytest.fixture
+def outside_address():
+    """Ray takes the source of the route to 8.8.8.8 for the machine's address. It sends nothing."""
+    if not shutil.which("ip"):
+        pytest.skip("ip is not installed")
+    subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
+    subprocess.run(["ip", "route", "add", "8.8.8.8", "dev", "lo", "src", "192.0.2.1"], check=True)
+    yield
+    subprocess.run(["ip", "address", "delete", "192.0.2.1/32", "dev", "lo"], check=True)

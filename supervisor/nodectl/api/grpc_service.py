@@ -1,11 +1,11 @@
-"""grpc.health.v1, for "" and for each service."""
+"""Serves grpc.health.v1, for the whole node (the name "") and for each service."""
 
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from nodectl.engine.protobuf import HEALTH_SERVICE, HealthReply, HealthRequest, HealthStatus
+from nodectl.engine.grpc import HEALTH_SERVICE, HealthReply, HealthRequest, HealthStatus
 from nodectl.engine.views import Views
 
 

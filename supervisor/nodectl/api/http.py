@@ -1,30 +1,33 @@
-"""Serves routes on a socket that the launcher holds."""
+"""Serves routes on a socket that the launcher holds.
+
+The daemon accepts each connection itself, so that it can bound their number, and passes it to
+uvicorn's HTTP protocol. `uvicorn.Server.serve` would take the signals, and wake ten times a second.
+"""
 
 import asyncio
 import contextlib
-import functools
-import json
+import enum
 import select
 import socket
-from collections.abc import Callable, Generator
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import cast
 
-import h11
-import msgspec
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.server import ServerState
 
-from nodectl.api import room
+from nodectl.core import records, text
+from nodectl.engine import blocking
 
 LARGEST_REQUEST = 64 << 10
-_TIME_FOR_A_REQUEST = 30.0
-_TIME_TO_BEGIN = 0.05
+_REQUEST_TIMEOUT = 30.0
+_LAST_REQUEST_TIMEOUT = 0.05
 """How long a daemon that is ending waits for the request of a client that has just connected."""
 _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
@@ -33,144 +36,169 @@ _TOO_LARGE = (
 
 
 def reply(body: object, status: int = 200) -> Response:
-    # Through the json module, which unlike msgspec takes text that is not UTF-8.
-    content = json.dumps(msgspec.to_builtins(body), separators=(",", ":"))
-    return Response(content, status, media_type="application/json")
+    return Response(records.to_json(body), status, media_type="application/json")
 
 
-class Stream(StreamingResponse):
-    """A streamed response without AnyIO, whose late import could fail during a stop."""
+def stream(lines: AsyncIterator[bytes]) -> ASGIApp:
+    """Return a response of JSON lines, to a request whose body has been read.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sides = self.stream_response(send), self.listen_for_disconnect(receive)
-        tasks = [*map(asyncio.create_task, sides)]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        for task in done:
-            task.result()
+    Starlette's `StreamingResponse` imports AnyIO on first use, which could fail during a stop.
+    """
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [(b"content-type", b"application/x-ndjson")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        disconnect = asyncio.ensure_future(receive())
+        async for chunk in lines:
+            if disconnect.done():
+                return
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    return respond
 
 
-def _application(routes: list[Route]) -> Starlette:
-    async def refuse(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
+def why_unable(error: Exception) -> str:
+    return text.printable(f"the daemon cannot do that for now: {str(error) or 'it timed out'}")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
         return reply({"error": error.detail}, error.status_code)
-
-    application = Starlette(routes=routes, exception_handlers={HTTPException: refuse})
-    application.router.redirect_slashes = False  # Many health checkers take a 307 for a pass.
-    return application
+    return reply({"error": why_unable(error)}, 503)
 
 
-class _Protocol(H11Protocol):
-    """Keeps silent or endless clients from using up the daemon's descriptors and memory."""
+_Stage = enum.Enum("_Stage", "CONNECTED SENDING_BODY AWAITING_ANSWER ANSWERED")
 
-    _head_bytes = 0
 
-    def __init__(self, server: "Server", **arguments: Any) -> None:
-        super().__init__(**arguments)
+class _Client(asyncio.Protocol):
+    """One connection. It keeps a silent or endless client from using up descriptors and memory."""
+
+    def __init__(self, server: "Server") -> None:
+        self.stage = _Stage.CONNECTED
+        self.connected_at = time.monotonic()
         self._server = server
+        self._http = server.http_protocol(self)
+        self._head_bytes = 0
+        self._paused = False
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.born = self.loop.time()
-        self._deadline = self.loop.call_later(_TIME_FOR_A_REQUEST, self._close_if_silent)
-        self._server.take(self)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(_REQUEST_TIMEOUT, self._close_if_silent)
+        self._http.connection_made(transport)
+        self._server.admit(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.clients.pop(self, None)
-        self._deadline.cancel()
-        super().connection_lost(exc)
+        self._timer.cancel()
+        self._http.connection_lost(exc)
+        del self._http  # It refers to us, and the cycle would wait for the garbage collector.
 
     def data_received(self, data: bytes) -> None:
-        if self._is_idle():
-            head, ended, _ = data.partition(b"\r\n\r\n")
-            too_large = self._head_bytes + len(head) > LARGEST_REQUEST
-            self._head_bytes = 0 if ended else self._head_bytes + len(head)
-            if too_large:
-                self.transport.write(_TOO_LARGE)
-                self.transport.close()
-                return
-        super().data_received(data)
-        if not self._is_idle():
-            self._head_bytes = 0
+        if self.stage in (_Stage.CONNECTED, _Stage.ANSWERED):
+            self._head_bytes += len(data.partition(b"\r\n\r\n")[0])
+        if self._head_bytes > LARGEST_REQUEST:
+            self.transport.write(_TOO_LARGE)
+            self.transport.close()
+        else:
+            self._http.data_received(data)
 
-    def _is_idle(self) -> bool:
-        return not self.transport.is_closing() and (not self.cycle or self.cycle.response_complete)
+    def pause_writing(self) -> None:
+        self._paused = True
+        self._http.pause_writing()
 
+    def resume_writing(self) -> None:
+        self._paused = False
+        self._http.resume_writing()
+
+    async def answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_body() -> Message:
+            if (message := await receive())["type"] == "http.request" and not message["more_body"]:
+                self.stage = _Stage.AWAITING_ANSWER
+            return message
+
+        self.stage = _Stage.SENDING_BODY if scope["method"] == "POST" else _Stage.AWAITING_ANSWER
+        self._head_bytes = 0
+        try:
+            await app(scope, receive_body, send)
+        finally:
+            self.stage = _Stage.ANSWERED
+
+    @property
     def waits_for_us(self) -> bool:
-        """Return whether a whole request has come, and we have yet to make all of the answer."""
-        cycle = self.cycle
-        unanswered = cycle and not cycle.response_complete and not self.flow.write_paused
-        return bool(unanswered) and self.conn.their_state is not h11.SEND_BODY
+        return self.stage is _Stage.AWAITING_ANSWER and not self._paused
 
     def _close_if_silent(self) -> None:
-        if not self.cycle or self.conn.their_state is h11.SEND_BODY:
+        if self.stage in (_Stage.CONNECTED, _Stage.SENDING_BODY):
             self.transport.abort()
 
 
-class Server(uvicorn.Server):
+class Server:
     def __init__(
         self,
         routes: list[Route],
         listener: socket.socket,
-        admits: Callable[[socket.socket], bool] = lambda client: True,
+        is_allowed: Callable[[socket.socket], bool] = lambda client: True,
     ) -> None:
-        super().__init__(
-            uvicorn.Config(
-                _application(routes),
-                http=functools.partial(_Protocol, self),  # type: ignore[arg-type]
-                ws="none",
-                lifespan="off",
-                proxy_headers=False,
-                server_header=False,
-                h11_max_incomplete_event_size=LARGEST_REQUEST,
-                access_log=False,
-                log_config=None,
-                log_level="error",
-            )
-        )
-        self._listener = listener
-        self._admits = admits
-        self._room = room.descriptors_per_port()
-        self.clients: dict[_Protocol, None] = {}
-        """The oldest first."""
+        handlers = dict.fromkeys([HTTPException, *blocking.NO_ANSWER], _refuse)
+        app = Starlette(routes=routes, exception_handlers=handlers)
+        app.router.redirect_slashes = False  # Many health checkers take a 307 for a pass.
 
-    def take(self, client: _Protocol) -> None:
-        """Admit a client. If the port is full, drop the oldest for which no work is being done."""
-        if not self._admits(client.transport.get_extra_info("socket")):
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            await scope["state"]["client"].answer(app, scope, receive, send)
+
+        self._config = uvicorn.Config(
+            answer,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            h11_max_incomplete_event_size=LARGEST_REQUEST,
+            access_log=False,
+            log_config=None,
+            log_level="error",
+        )
+        self._config.load()
+        self._state = ServerState()
+        self._listener = listener
+        self._is_allowed = is_allowed
+        self._most_clients = blocking.descriptors_per_port()
+        self.clients: dict[_Client, None] = {}
+        """The open connections, oldest first."""
+
+    async def serve(self) -> None:
+        loop, backlog = asyncio.get_running_loop(), self._config.backlog
+        self._accepting = await loop.create_server(
+            lambda: _Client(self), sock=self._listener, backlog=backlog
+        )
+
+    def http_protocol(self, client: _Client) -> asyncio.Protocol:
+        make: Callable[..., asyncio.Protocol] = self._config.http_protocol_class
+        return make(config=self._config, server_state=self._state, app_state={"client": client})
+
+    def admit(self, client: _Client) -> None:
+        """Admit a client. If there are too many, drop the oldest that is not awaiting an answer."""
+        if not self._is_allowed(client.transport.get_extra_info("socket")):
             client.transport.abort()
             return
         self.clients[client] = None
-        if len(self.clients) > self._room:
-            del self.clients[idle := next(c for c in self.clients if not c.waits_for_us())]
+        if len(self.clients) > self._most_clients:
+            del self.clients[idle := next(c for c in self.clients if not c.waits_for_us)]
             idle.transport.abort()
 
-    async def serve_listener(self) -> None:
-        await self.serve([self._listener])
+    async def finish_requests(self, timeout: float) -> None:
+        """Wait until every client that has made a request is answered."""
+        unaccepted = select.poll()
+        unaccepted.register(self._listener, select.POLLIN)
 
-    async def main_loop(self) -> None:
-        await asyncio.Event().wait()  # Uvicorn's own wakes ten times a second.
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield
-
-    async def see_clients_out(self, seconds: float) -> None:
-        """Wait until every client that has made a request is answered, for `seconds` at most."""
-        waiting = select.poll()
-        waiting.register(self._listener, select.POLLIN)
-        now = asyncio.get_running_loop().time
-
-        def is_owed(client: _Protocol) -> bool:
-            if client.waits_for_us() or client.transport.get_write_buffer_size():
+        def is_pending(client: _Client) -> bool:
+            if client.waits_for_us or client.transport.get_write_buffer_size():
                 return True
-            has_asked = client.cycle and client.cycle.response_complete
-            return not has_asked and now() < client.born + _TIME_TO_BEGIN
+            is_new = time.monotonic() < client.connected_at + _LAST_REQUEST_TIMEOUT
+            return is_new and client.stage is not _Stage.ANSWERED
 
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(timeout):
                 await asyncio.sleep(0.001)
-                while any(map(is_owed, self.clients)) or waiting.poll(0):
+                while any(map(is_pending, self.clients)) or unaccepted.poll(0):
                     await asyncio.sleep(0.001)

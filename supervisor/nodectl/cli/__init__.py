@@ -1,6 +1,6 @@
-"""The `nodectl` command. It parses arguments, calls `lifecycle`, and prints the answers.
+"""The `nodectl` command. It parses arguments, calls `control`, and prints the answers.
 
-Each command is in a module of its name, which `app.py` imports only when that command is used.
+`app.py` lists the module of each command, and imports it only when that command is used.
 `status` and `stop` must be quick, so the modules that they share with others import little.
 """
 
@@ -19,7 +19,7 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if sys.platform != "linux":
         sys.exit("nodectl: only Linux is supported")
-    # Fill any closed standard stream, so that the node's lock cannot get its number.
+    # Open /dev/null on any closed standard stream, so that the node's lock cannot be fd 0, 1 or 2.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -10,31 +10,37 @@ import click
 from nodectl import __version__
 from nodectl.cli.options import Preset, node_options
 from nodectl.cli.render import complain
-from nodectl.host import journald
-from nodectl.lifecycle.errors import NodectlError
+from nodectl.control.errors import NodectlError
+from nodectl.linux import systemd
+from nodectl.linux.fs import OutOfResourcesError
 
-_NAMES = (
-    *("start", "run", "stop", "restart", "reload", "signal", "sweep", "upgrade"),
-    *("status", "list", "ps", "nodes", "top", "logs", "events", "why"),
-    *("check", "doctor", "prune", "systemd", "shim"),
-)
+_MODULES = {
+    **dict.fromkeys(["start", "run"], "start"),
+    "stop": "stop",
+    **dict.fromkeys(["restart", "reload", "signal", "sweep", "upgrade"], "operate"),
+    **dict.fromkeys(["status", "list", "ps", "nodes"], "status"),
+    "top": "top",
+    **dict.fromkeys(["logs", "events"], "logs"),
+    **{name: name for name in ["why", "stack", "report", "check", "doctor"]},
+    "prune": "operate",
+    **{name: name for name in ["systemd", "shim"]},
+}
+"""The module of each command, in the order of the help."""
 
 
 class _Commands(Mapping[str, click.Command]):
-    """The commands by name, in the order of the help. Each is imported when it is looked up."""
+    """The commands by name. Each is imported when it is looked up."""
 
     def __getitem__(self, name: str) -> click.Command:
-        if name not in _NAMES:
-            raise KeyError(name)
-        module = importlib.import_module(f"nodectl.cli.{'start' if name == 'run' else name}")
+        module = importlib.import_module(f"nodectl.cli.{_MODULES[name]}")
         command: click.Command = getattr(module, "list_nodes" if name == "list" else name)
         return command
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
+        return iter(_MODULES)
 
     def __len__(self) -> int:
-        return len(_NAMES)
+        return len(_MODULES)
 
 
 class _Group(click.Group):
@@ -66,9 +72,9 @@ def run() -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["--as-ray"]:
-        from nodectl.cli import as_ray
+        from nodectl.cli import shim
 
-        return _reporting(lambda: as_ray.answer(sys.argv[2:], _invoke))
+        return _reporting(lambda: shim.answer(sys.argv[2:], _invoke))
     return _invoke(None, Preset())
 
 
@@ -88,9 +94,12 @@ def _reporting(command: Callable[[], int | None]) -> int:
         return 130
     except NodectlError as error:
         for line in str(error).splitlines():
-            complain(line, journald.ERROR)
+            complain(line, systemd.ERROR)
         return error.code
+    except OutOfResourcesError as error:
+        complain(str(error), systemd.ERROR)
+        return 1
     except OSError as error:
         parts = filter(None, [error.filename, error.strerror or error])
-        complain(": ".join(map(str, parts)), journald.ERROR)
+        complain(": ".join(map(str, parts)), systemd.ERROR)
         return 1

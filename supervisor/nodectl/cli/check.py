@@ -7,13 +7,13 @@ import msgspec
 
 from nodectl.cli import options, render
 from nodectl.cli.options import json_option, node_options
-from nodectl.config import containment, limits, services
+from nodectl.config import limits, services
+from nodectl.control import errors, locate, users
+from nodectl.control.errors import NodectlError
+from nodectl.control.target import load_config
 from nodectl.core import order, text
 from nodectl.core.spec import NodeSpec
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import disk, locate, owners
-from nodectl.lifecycle.errors import NodectlError
-from nodectl.lifecycle.target import load_config
 from nodectl.store import state
 
 
@@ -27,22 +27,25 @@ def check(as_json: bool) -> int:
     Example:
       nodectl check -c config/ray-with-services.toml
     """
-    target = options.any_target()
-    invocation = target.invocation()
+    target, invocation = options.any_target(), None
     try:
-        node, _, warnings = load_config(invocation)
+        node, _, warnings, notes = load_config(invocation := target.invocation())
     except NodectlError as error:
         if not as_json:
             raise
-        render.say_json({"config": invocation.config, "faults": str(error).splitlines()})
+        config = invocation and invocation.config
+        render.say_json({"config": config, "faults": str(error).splitlines()})
         return error.code
     specs = node.services
     started = set(order.at_start(specs))
     stages = order.stages(order.graph(spec for spec in specs if spec.name in started))
     longest = order.longest_stop(specs)
+    as_init = order.container_stop(specs, invocation.env)
     missing = {spec.group: services.missing(spec, invocation.env) for spec in specs}
     warnings += [
-        f"{name}.{fault[0]}: {fault[1]}, as yet" for name, fault in missing.items() if fault
+        f"{name}.{fault[0]}: {notes.without_secrets(fault[1])}, as yet"
+        for name, fault in missing.items()
+        if fault
     ]
     if any(spec.limits or spec.cgroup_limits for spec in specs):
         warnings += _limit_warnings(node, target.folder)
@@ -68,6 +71,7 @@ def check(as_json: bool) -> int:
                 "warnings": warnings,
                 "start_order": stages,
                 "longest_stop": longest,
+                "container_stop": as_init and as_init.grace,
                 "services": shown,
             }
         )
@@ -83,16 +87,21 @@ def check(as_json: bool) -> int:
         f"start order:   {shown_order or 'none'}",
         *([f"only by name:  {', '.join(manual)}"] if manual else []),
         f"longest stop:  {text.duration(longest)} until the last SIGKILL",
+        *([f"as PID 1:      {order.describe_container_stop(as_init)}"] if as_init else []),
         *(text.printable(f"warning: {warning}") for warning in warnings),
     )
     return 0
 
 
 def _limit_warnings(spec: NodeSpec, folder: Folder) -> list[str]:
-    """The limits that the running node could not set, or else one that was started from here."""
-    runs = disk.answers(folder.path) and not owners.is_foreign(folder) and locate.is_running(folder)
+    """Warn of limits that the running node cannot set, or if none runs, a node started here."""
+    runs = (
+        errors.disk_answers(folder.path)
+        and not users.is_foreign(folder)
+        and locate.is_running(folder)
+    )
     if runs and (stored := state.read(folder)):
         launch = stored.launch
-        faults = containment.unenforceable(spec.services, launch.cgroup, launch.containment_note)
+        faults = limits.unenforceable(spec.services, launch.cgroup, launch.containment_note)
         return limits.unsettable(spec.services, launch.limits) + faults
-    return limits.unsettable(spec.services) + containment.foresee(spec)
+    return limits.unsettable(spec.services) + limits.foresee_containment(spec)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from nodectl.core import text, units
-from nodectl.lifecycle import disk, names, owners
-from nodectl.lifecycle.errors import NodectlError
-from nodectl.lifecycle.locate import locate
-from nodectl.lifecycle.target import Target, load_config
+from nodectl.control import errors, users
+from nodectl.control import target as names
+from nodectl.control.errors import NodectlError
+from nodectl.control.locate import locate
+from nodectl.control.target import Target, load_config
+from nodectl.core import text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,8 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 def duration(value: object) -> float:
     """Parse seconds. The help shows this function's name as the option's placeholder."""
     try:
-        return units.duration(value)
-    except ValueError as error:  # Of this, click 8.1 would show only the value.
+        return text.parse_duration(value)
+    except ValueError as error:  # For a ValueError, click 8.1 shows the value but not the message.
         raise click.BadParameter(str(error)) from None
 
 
@@ -31,9 +32,9 @@ def reason(value: str) -> str:
 
 
 def moment(value: str) -> float:
-    """Parse "10m" (ago), a date and time, or the latest such time of day, to epoch seconds."""
+    """Parse "10m" (ago), a date and time, or "14:00" (the most recent), to epoch seconds."""
     with contextlib.suppress(ValueError):
-        return time.time() - units.duration(value.removesuffix("ago"))
+        return time.time() - text.parse_duration(value.removesuffix("ago"))
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(value).timestamp()
     try:
@@ -130,10 +131,11 @@ def any_target() -> Target:
 
 
 def target(needs_disk: bool = True) -> Target:
-    """As `any_target`, but raises for a node that is closed to this user, or on a hung disk."""
-    owners.require_access((chosen := any_target()).folder)
+    """As `any_target`, but raises if we may not use the node, or it runs with another config."""
+    users.require_access((chosen := any_target()).folder)
     if needs_disk:
-        disk.require(chosen.folder.path)
+        errors.require_disk(chosen.folder.path)
+    chosen.refuse_other_config()
     return chosen
 
 
@@ -141,7 +143,7 @@ def complete_services(ctx: click.Context, parameter: click.Parameter, begun: str
     """Complete a name from the stored state or the config, so as never to wait for a daemon."""
     with ctx.scope(cleanup=False), contextlib.suppress(NodectlError, OSError):
         node = target()
-        instances = names.stored(node.folder) or [
+        instances = names.stored_services(node.folder) or [
             spec.name for spec in load_config(node.invocation()).spec.services
         ]
         return sorted(name for name in names.with_groups(instances) if name.startswith(begun))

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from nodectl.cli import render
+from nodectl.control.connection import Connection
+from nodectl.core.answers import Event, Message, Service
 from nodectl.host.folder import Folder
-from nodectl.lifecycle import describe
-from nodectl.lifecycle.answers import Event, Message, Service
-from nodectl.lifecycle.connection import Connection
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -40,7 +39,7 @@ class _Progress:
             self._line(f"{warning}{subject}{event['message']}")
         elif event["kind"] == "signal" and self._verbose:
             for process in event["processes"]:
-                self._line(f"{subject}{event['signal']} to {describe.process(process)}", err=False)
+                self._line(f"{subject}{event['signal']} to {render.process(process)}", err=False)
 
     def _line(self, line: str, err: bool = True) -> None:
         self.close()
@@ -87,7 +86,7 @@ class _Progress:
 
 @contextlib.contextmanager
 def shown(folder: Folder, what: str, verbose: bool = False) -> Iterator[Connection]:
-    """Yield a connection whose operations show their progress. `what` names it after a Ctrl-C."""
+    """Yield a connection that shows progress. `what` names the operation in the Ctrl-C message."""
     progress = _Progress(verbose)
     try:
         with contextlib.closing(progress):

@@ -1,19 +1,19 @@
 """Turns the daemon's answers into lines of text, and prints them."""
 
+import datetime
 import json
 import os
 import sys
-import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from nodectl.core import text
-from nodectl.host import journald
-from nodectl.lifecycle import describe
-from nodectl.lifecycle.answers import (
+from nodectl.core.answers import (
     Ending,
+    NamedProcess,
+    Owner,
     Process,
     RayStatus,
     Report,
@@ -22,6 +22,7 @@ from nodectl.lifecycle.answers import (
     Status,
     StuckProcess,
 )
+from nodectl.linux import systemd
 
 if TYPE_CHECKING:
     from nodectl.store.history import Event
@@ -33,9 +34,14 @@ def say(*lines: str) -> None:
         click.echo("\n".join(lines), color=None if wants_colour() else False)
 
 
-def complain(message: str, priority: int = journald.WARNING) -> None:
-    """Print to standard error. `priority` counts if that is systemd's journal."""
-    click.echo(f"{journald.prefix(priority)}nodectl: {message}", err=True)
+def complain_if(message: str | None) -> None:
+    if message:
+        complain(message)
+
+
+def complain(message: str, priority: int = systemd.WARNING) -> None:
+    """Print to standard error. `priority` is the log level if that is systemd's journal."""
+    click.echo(f"{systemd.priority_prefix(priority)}nodectl: {message}", err=True)
 
 
 def say_json(value: object) -> None:
@@ -66,12 +72,12 @@ def table(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[st
 
 def clock(moment: float) -> str:
     """The local date and time, with milliseconds."""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) + f"{moment % 1:.3f}"[1:]
+    return datetime.datetime.fromtimestamp(moment).isoformat(" ", "milliseconds")
 
 
 def headline(status: Status) -> str:
     """The first line of `status` and `top`."""
-    word = describe.state(status)
+    word = node_state(status)
     colour = {"ready": "green", "not ready": "red"}.get(word, "yellow")
     up = text.duration(round(status["seconds"]))
     state = click.style(word.upper(), fg=colour, bold=True)
@@ -104,7 +110,7 @@ def status(status: Status) -> list[str]:
         since = text.duration(round(service["seconds"]))
         rows.append([service["name"], service["state"], since, pid, "; ".join(filter(None, words))])
     lines = [headline(status), *table(rows, right=[2])]
-    footer = [["health:", describe.endpoints(status)]]
+    footer = [["health:", endpoints(status)]]
     if (ray := status["ray"]) and ray.get("checks"):
         footer.insert(0, ["ray:", ray_line(ray)])
     if ray and (dashboard := ray.get("dashboard")):
@@ -112,6 +118,13 @@ def status(status: Status) -> list[str]:
         footer.append(["dashboard:", url if ray.get("head") else f"{url} (on the head)"])
     if ray and (session := ray.get("session_dir")):
         footer.append(["session:", text.printable(session)])
+    if ray and (flags := ray.get("flags")):
+        footer.append(["flags:", flags])
+    if ray and (tables := ray.get("tables")):
+        footer.append(["durable:", text.printable(tables)])
+    if ray and (place := ray.get("store_on_disk")):
+        why = "/dev/shm is too small for it (see `nodectl doctor`)"
+        footer.append(["store:", text.printable(f"on disk in {place}, which is slow: {why}")])
     if status["stopping"]:
         footer.append(["stop:", status["reasons"][0]])
     footer += [["degraded:", warning] for warning in status["warnings"]]
@@ -121,7 +134,7 @@ def status(status: Status) -> list[str]:
 
 
 def unapplied(files: Sequence[str]) -> str:
-    """Says that files of the config have changed since they were read."""
+    """The warning that files of the config have changed since they were read."""
     have = "have" if files[1:] else "has"
     advice = "the old settings hold until `nodectl reload`"
     return text.printable(f"{text.listing(files, 3)} {have} changed; {advice}")
@@ -151,39 +164,92 @@ def tree(processes: Sequence[Process]) -> list[str]:
     return branches
 
 
-def ps(processes: Sequence[Process]) -> list[str]:
-    headings = "SERVICE PID PGID ROLE THR CPU MEMORY AGE GPU OWNER COMMAND"
-    rows = [headings.split()]
-    for process, branch in zip(processes, tree(processes), strict=True):
-        rows.append(
-            [
-                process["service"] or "-",
-                str(process["pid"]),
-                str(process["pgid"]),
-                "raylet+plasma" if process["role"] == "raylet" else process["role"],
-                str(process["threads"]),
-                f"{process['cpu_percent']:.0f}%",
-                text.size(process["memory_bytes"]),
-                text.duration(round(process["seconds"])) if "seconds" in process else "",
-                accelerators([process]),
-                owner(process),
-                branch + describe.command(process["command"]),
-            ]
-        )
-    if not accelerators(processes):
-        rows[0][rows[0].index("GPU")] = ""
-    if not any(map(owner, processes)):
-        rows[0][rows[0].index("OWNER")] = ""
-    return table(rows, right=[1, 2, 4, 5, 6, 7])
+_RAYS_HELPERS = ("dashboard", "agent", "autoscaler", "log-monitor", "client-server", "driver")
+_DISPENSABLE = ("PGID", "THR", "AGE", "SERVICE", "OWNER", "CPU")
+"""The columns that `ps` drops, in this order, to make room for the command."""
+_ROOM_FOR_COMMAND = 24
+
+
+def is_work(process: Process) -> bool:
+    """Whether a process is the user's, and not an idle worker or a part of Ray or of nodectl."""
+    if process["service"] != "ray":
+        return process["service"] is not None and process["role"] != "keeper"
+    if process["role"] in ("worker", "driver"):
+        # A submitted job's JobSupervisor actor, and the loop that watches it, are Ray's own.
+        is_rays = (its := process.get("owner")) and its["actor"] == "JobSupervisor"
+        return not (is_rays or process["command"].startswith("ray::IDLE"))
+    return process["role"] in ("subprocess", "orphan", "hook")
+
+
+def folded(processes: Sequence[Process]) -> list[Process]:
+    """The user's work first, then Ray's core, and one row each for idle workers and helpers."""
+    rays = [
+        process for process in processes if process["service"] == "ray" and not is_work(process)
+    ]
+    idle = [process for process in rays if process["command"].startswith("ray::IDLE")]
+    helpers = [p for p in rays if p["role"] in ("worker", *_RAYS_HELPERS) and p not in idle]
+    rest = [process for process in rays if process not in idle and process not in helpers]
+
+    def one_row(some: list[Process], role: str, words: str) -> list[Process]:
+        if not some:
+            return []
+        summed = some[0].copy()
+        summed.update({"pid": 0, "ppid": -1, "role": role, "command": words, "owner": None})
+        summed["threads"] = sum(process["threads"] for process in some)
+        summed["cpu_percent"] = sum(process["cpu_percent"] for process in some)
+        summed["memory_bytes"] = sum(process["memory_bytes"] for process in some)
+        summed["devices"] = {k: v for one in some for k, v in one.get("devices", {}).items()}
+        summed["state"] = "".join(sorted({process["state"] for process in some}))
+        return [summed]
+
+    roles = ", ".join(sorted({process["role"] for process in helpers} - {"driver", "worker"}))
+    return [
+        *(process for process in processes if process["service"] != "ray" or is_work(process)),
+        *rest,
+        *one_row(idle, "worker", f"({len(idle)} idle)"),
+        *one_row(helpers, "helpers", f"({len(helpers)} of Ray's own: {roles})"),
+    ]
+
+
+def ps(processes: Sequence[Process], width: int) -> list[str]:
+    """The table of `ps`. On a narrow screen, columns are dropped to make room for the command."""
+    columns: dict[str, Callable[[Process], str]] = {
+        "SERVICE": lambda p: p["service"] or "-",
+        "PID": lambda p: str(p["pid"] or "-"),
+        "PGID": lambda p: str(p["pgid"]) if p["pid"] else "-",
+        "ROLE": lambda p: "raylet+plasma" if p["role"] == "raylet" else p["role"],
+        "S": lambda p: p["state"],
+        "THR": lambda p: str(p["threads"]),
+        "CPU": lambda p: f"{p['cpu_percent']:.0f}%",
+        "MEMORY": lambda p: text.size(p["memory_bytes"]),
+        "AGE": lambda p: text.duration(round(p.get("seconds", 0))) if p["pid"] else "-",
+        "GPU": lambda p: accelerators([p]),
+        "OWNER": owner,
+    }
+    cells = {name: [name, *map(cell, processes)] for name, cell in columns.items()}
+    cells = {name: column for name, column in cells.items() if any(column[1:]) or not processes}
+    for name in _DISPENSABLE:
+        if sum(max(map(len, column)) + 2 for column in cells.values()) + _ROOM_FOR_COMMAND > width:
+            if name == "OWNER" and name in cells:  # `logs --job` needs the id.
+                jobs = ((its := p.get("owner")) and its["job"] for p in processes)
+                cells[name] = ["JOB", *(job or "" for job in jobs)]
+            else:
+                cells.pop(name, None)
+    commands = (a + command(p["command"]) for a, p in zip(tree(processes), processes, strict=True))
+    right = [
+        i for i, name in enumerate(cells) if name in ("PID", "PGID", "THR", "CPU", "MEMORY", "AGE")
+    ]
+    rows = zip(*cells.values(), ["COMMAND", *commands], strict=True)
+    return [text.shorten(line, width) for line in table(rows, right)]
 
 
 def owner(process: Process) -> str:
-    words = describe.owner(process.get("owner"))
+    words = owner_name(process.get("owner"))
     return f"{words} (ended)" if words and process.get("abandoned") else words
 
 
 def accelerators(processes: Sequence[Process]) -> str:
-    """The devices that these processes hold, those with the most memory in use first."""
+    """Name the two devices on which these processes use the most memory, and count the rest."""
     used: dict[str, int] = {}
     for process in processes:
         for name, size in process.get("devices", {}).items():
@@ -195,7 +261,37 @@ def accelerators(processes: Sequence[Process]) -> str:
 def stuck(one: StuckProcess) -> str:
     """A process with its state and wait channel."""
     where = f" in {one['wchan']}" if one["wchan"] else ""
-    return f"{describe.process(one)}: state {one['state']}{where}"
+    return f"{process(one)}: state {one['state']}{where}"
+
+
+def stacks(
+    processes: Sequence[StuckProcess], prefix: str = "", most: int | None = None
+) -> list[str]:
+    """Where processes are waiting. Those that are at the same place are shown together."""
+    groups: dict[object, list[StuckProcess]] = {}
+    for one in processes:
+        place = [s["frames"] for s in one.get("stacks", ())] or [[one["command"], _waits(one)]]
+        groups.setdefault(repr([place, one.get("signal"), one.get("missing")]), []).append(one)
+    lines = []
+    for first, *same in [*groups.values()][:most]:
+        lines.append(f"{prefix}{process(first)}; threads: {_waits(first)}")
+        if same:
+            lines.append(f"  the same in {text.listing([process(one) for one in same], 3)}")
+        lines += [f"  {first['signal']}"] if "signal" in first else []
+        for stack in first.get("stacks", ()):
+            gil = ", holding the GIL" if stack["holds_gil"] else ""
+            lines.append(f"  {text.listing(stack['threads'], 3)}{gil}:")
+            lines += [f"    {frame}" for frame in stack["frames"]]
+        if "missing" in first and "stacks" not in first:
+            lines.append(f"  no Python stack: {first['missing']}")
+    if most and len(groups) > most:
+        lines.append(f"and {len(groups) - most} more, in `why --json`")
+    return lines
+
+
+def _waits(one: StuckProcess) -> str:
+    states = [f"{t['state']} {t['wchan'] or ''}".strip() for t in one["threads"]]
+    return ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
 
 
 def ladder(report: Ending) -> str:
@@ -213,7 +309,7 @@ def ladder(report: Ending) -> str:
             f"ignored its stop signal for {took}" if alone else f"terminated{count} in {took}"
         )
     if report["killed_count"]:
-        named = [describe.process(one) for one in report["killed"]]
+        named = [process(one) for one in report["killed"]]
         more = f"; and {len(named) - 8} more, in `why --json`" if len(named) > 8 else ""
         words.append(f"killed {report['killed_count']} ({'; '.join(named[:8])}{more})")
     return " · ".join([*(words or [report["exit"]["cause"]]), *aftermath(report)])
@@ -266,3 +362,41 @@ def event(one: "Event", width: int = 0) -> str:
     """One line of the history, with the service's name padded to `width`."""
     service = (one.service or "-").ljust(width)
     return text.printable(f"{clock(one.time)}  {service}  {one.message}")
+
+
+def node_state(status: Status) -> str:
+    """The state of a running node, in a word or two."""
+    if status["stopping"]:
+        return "stopping"
+    return "not ready" if not status["ready"] else "degraded" if status["degraded"] else "ready"
+
+
+def endpoints(status: Status) -> str:
+    """Where the node serves its health."""
+    http, grpc = status["endpoints"]["http"], status["endpoints"]["grpc"]
+    return " · ".join(filter(None, [http and f"http://{http}/readyz", grpc and f"gRPC {grpc}"]))
+
+
+def command(line: str) -> str:
+    """A command line without the folders of its program and its script."""
+    words = line.split(" ")
+    words[:3] = [
+        os.path.basename(word)
+        if word.startswith("/") and (not index or word.endswith(".py"))
+        else word
+        for index, word in enumerate(words[:3])
+    ]
+    return " ".join(words)
+
+
+def owner_name(one: Owner | None) -> str:
+    """The actor or task that a process came from and its job, as far as they are known."""
+    if not one:
+        return ""
+    work = f"actor {one['actor']}" if one["actor"] else one["task"] and f"task {one['task']}"
+    return " of ".join(filter(None, [work, one["job"] and f"job {one['job']}"]))
+
+
+def process(one: NamedProcess) -> str:
+    """A process's PID and the beginning of its command line."""
+    return f"pid {one['pid']}, {text.shorten(command(one['command']), 60)}"

@@ -1,14 +1,17 @@
 """`start` and `run`: bring a node up, in the background or in the foreground."""
 
+import os
 from typing import NoReturn
 
 import click
 
 from nodectl.cli import options, progress, render
 from nodectl.cli.options import json_option, node_options, wait_options
-from nodectl.lifecycle.answers import Report, Status
-from nodectl.lifecycle.start import Starter, StartOptions
-from nodectl.lifecycle.target import Flags
+from nodectl.config import ray_command
+from nodectl.control.start import Starter, StartOptions
+from nodectl.control.target import Flags
+from nodectl.core.answers import Report, Status
+from nodectl.linux import fs
 
 
 class _Launching(click.Command):
@@ -40,6 +43,8 @@ _launch_options = options.together(
     ),
     click.option("--http", metavar="HOST:PORT", help="Where to serve health and metrics."),
     click.option("--grpc", metavar="HOST:PORT", help="Where to serve gRPC health."),
+    click.option("--durable", is_flag=True, help="Keep a head's cluster through its restarts."),
+    click.option("--fresh", is_flag=True, help="Begin a new cluster on a durable head."),
     wait_options,
     node_options,
 )
@@ -64,6 +69,8 @@ def start(
     words: tuple[str, ...],
     http: str | None,
     grpc: str | None,
+    durable: bool,
+    fresh: bool,
     timeout: float,
     no_wait: bool,
     as_json: bool,
@@ -82,11 +89,14 @@ def start(
     """
     if "nodectl.command" in click.get_current_context().meta:
         raise click.UsageError("A COMMAND after -- needs `nodectl run`.")
+    flags = Flags(http=http, grpc=grpc, durable=durable)
     if "--block" in words:
-        _run(words, Flags(http=http, grpc=grpc), timeout, no_wait)
+        _run(words, flags, timeout, no_wait, fresh)
     services, ray_words = _sort_words(words)
     target = options.target()
-    asked = StartOptions(services, Flags(ray_words, (), http, grpc), timeout, not no_wait)
+    asked = StartOptions(services, flags._replace(ray_words=ray_words), timeout, not no_wait, fresh)
+    target.refuse_other_config(here_too=not services)
+    render.complain_if(target.note_on_environment())
     starter = Starter(target, asked, render.complain, _show_sweep)
     with starter.in_background():
         with progress.shown(target.folder, "start") as daemon:
@@ -95,7 +105,7 @@ def start(
             render.say_json({**status, **result} if status else result)
         elif status and not no_wait:
             render.say(*render.status(status))
-            result.pop("changed_files", None)  # The status has said so.
+            result.pop("changed_files", None)  # The status above has already listed them.
             if starter.launched and status["ray"]:
                 render.say(_how_to_use(status))
         elif status:
@@ -110,7 +120,19 @@ def _show_sweep(reports: list[Report]) -> None:
 
 def _how_to_use(status: Status) -> str:
     name = "" if status["name"] == "default" else f" --name {status['name']}"
-    use = "Use it with ray.init(). " if status["ray"] and status["ray"].get("head") else ""
+    ray, use = status["ray"], ""
+    if ray and ray.get("head"):
+        # This is where a driver that is given no address looks for one.
+        default = os.environ.get("RAY_ADDRESS", "auto").encode()
+        if default in (b"auto", b""):
+            default = fs.read_or_empty(
+                f"{ray_command.temp_dir((), os.environ)}/ray_current_cluster"
+            )
+        address = ray_command.for_drivers(ray["address"] or "")
+        argument = "" if os.fsdecode(default).strip() == address else f'"{address}"'
+        use = f"Use it with ray.init({argument}). "
+        if address != ray["address"]:  # "auto" and Ray's CLI read 127.0.0.1 from the raylet's argv.
+            use += f'For "auto" and Ray\'s commands, export RAY_ADDRESS={address}\n'
     return f"\n{use}Stop it with `nodectl stop{name}`."
 
 
@@ -125,6 +147,8 @@ def run(
     words: tuple[str, ...],
     http: str | None,
     grpc: str | None,
+    durable: bool,
+    fresh: bool,
     timeout: float,
     no_wait: bool,
     log_format: str | None,
@@ -141,10 +165,13 @@ def run(
       nodectl run -c nodectl.toml
       nodectl run --head -- python train.py
     """
-    _run(words, Flags(http=http, grpc=grpc, log_format=log_format), timeout, no_wait)
+    flags = Flags(http=http, grpc=grpc, log_format=log_format, durable=durable)
+    _run(words, flags, timeout, no_wait, fresh)
 
 
-def _run(words: tuple[str, ...], flags: Flags, timeout: float, no_wait: bool) -> NoReturn:
+def _run(
+    words: tuple[str, ...], flags: Flags, timeout: float, no_wait: bool, fresh: bool
+) -> NoReturn:
     services, ray_words = _sort_words(words)
     command = click.get_current_context().meta.get("nodectl.command")
     if command == ():
@@ -152,5 +179,5 @@ def _run(words: tuple[str, ...], flags: Flags, timeout: float, no_wait: bool) ->
     if command and services:
         raise click.UsageError("A COMMAND needs the whole node, so no SERVICE can be named.")
     flags = flags._replace(ray_words=ray_words, command=command or ())
-    asked = StartOptions(services, flags, timeout, not no_wait)
+    asked = StartOptions(services, flags, timeout, not no_wait, fresh)
     Starter(options.target(), asked, render.complain, _show_sweep).in_foreground()

@@ -12,11 +12,10 @@ import click
 
 from nodectl.cli import options, render
 from nodectl.cli.options import node_options
+from nodectl.control.connection import Connection
+from nodectl.control.errors import NodectlError
 from nodectl.core import text
-from nodectl.lifecycle import describe
-from nodectl.lifecycle.answers import Process, Status
-from nodectl.lifecycle.connection import Connection
-from nodectl.lifecycle.errors import NodectlError
+from nodectl.core.answers import Process, Status
 from nodectl.store import history
 
 _EVENTS = 6
@@ -100,7 +99,7 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
     if len(services) >= room:
         services = sorted(services, key=lambda service: service["ready"])[: max(room - 2, 0)]
     trees: dict[str | None, list[Process]] = collections.defaultdict(list)
-    for process in processes:
+    for process in render.folded(processes):
         trees[process["service"]].append(process)
     spare, share = max(room - 1 - len(services), 0), {}
     for index, name in enumerate(
@@ -135,17 +134,20 @@ def _body(status: Status, processes: Sequence[Process], room: int, narrow: bool)
             else tree[: max(share[service["name"]] - 1, 0)]
         )
         for process, branch in zip(shown, render.tree(tree), strict=False):
-            command = branch + describe.command(process["command"])
+            pid = str(process["pid"] or "-")
+            command = branch + render.command(process["command"])
             command += f"  [{owner}]" if (owner := render.owner(process)) else ""
             rows.append(
-                [f"  {process['role']}", "", str(process["pid"]), *_usage([process]), command]
+                [f"  {process['role']}", process["state"], pid, *_usage([process]), command]
             )
         if shown and len(shown) < len(tree):
             rows.append(
                 [f"  +{len(tree) - len(shown)} more", "", "", *_usage(tree[len(shown) :]), ""]
             )
     if narrow:
-        rows = [[text.shorten(row[0], 14), row[1] or row[2], *row[3:]] for row in rows]
+        rows = [
+            [text.shorten(row[0], 14), " ".join(filter(None, row[1:3])), *row[3:]] for row in rows
+        ]
     header, *lines = render.table(rows, right=[2, 3] if narrow else [2, 3, 4])
     hidden = len(status["services"]) - len(services)
     return [click.style(header, bold=True), *lines, *([f"and {hidden} more"] if hidden else [])]

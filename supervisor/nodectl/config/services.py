@@ -1,29 +1,109 @@
-"""Reads one `[services.NAME]` table, and the keys that `[ray]` shares with it."""
+"""Reads one `[services.NAME]` table with its probes, and the keys that `[ray]` shares with it."""
 
+import contextlib
 import os
 import pwd
+import re
 import shutil
-from collections.abc import Mapping
+import urllib.parse
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from nodectl.config import env_files, limits, probes, table, variables
+from nodectl.config import env_files, files, limits, table, variables
 from nodectl.config.table import Table
 from nodectl.config.variables import Scope
-from nodectl.core import units
+from nodectl.core import text
 from nodectl.core.spec import (
     Account,
     Backoff,
     Hooks,
     LogCap,
     Orphans,
+    Probe,
+    ProbeKind,
     RestartPolicy,
     ServiceSpec,
     ServiceType,
     Stop,
     StopScope,
+    Timing,
 )
+
+Words = Callable[[object], tuple[str, ...]]
+
+_STRAY_DOLLAR = "has a dollar sign (write $$ if it is text, or ${NAME} for a variable)"
+_SET_BY_SHELLS = ("PWD", "OLDPWD", "SHLVL", "SHELL", "HOSTNAME", "TERM", "RAY_ADDRESS", "_")
+_TIMINGS = {
+    "ready": Timing(interval=2.0, timeout=2.0, failures=3),
+    "live": Timing(interval=5.0, timeout=5.0, failures=3),
+}
+
+
+def read_probe(service: Table, key: str, scope: Scope, hook: Words) -> Probe | None:
+    """Read the probe in the table `key`, if there is one. `hook` parses an `exec` command."""
+    source = service.table(key)
+    parsers: dict[ProbeKind, Words] = {
+        "http": scope.expanded(_url),
+        "tcp": scope.expanded(lambda value: (_address(value),)),
+        "grpc": scope.expanded(_grpc_target),
+        "exec": hook,
+        "process": scope.expanded(_pattern),
+        "notify": scope.expanded(_notify),
+    }
+    targets = {kind: source.get(kind, parse, ()) for kind, parse in parsers.items()}
+    timing = read_timing(source, scope, _TIMINGS[key])
+    kinds = [kind for kind in targets if kind in source.data]
+    only_after = key == "ready" and source.data.keys() == {"after"}
+    if isinstance(service.data.get(key), dict) and len(kinds) != 1 and not only_after:
+        source.fault("", f"needs exactly one of {', '.join(parsers)}")
+    return Probe(kinds[0], targets[kinds[0]], timing) if kinds else None
+
+
+def read_timing(source: Table, scope: Scope, default: Timing) -> Timing:
+    """Read `interval`, `timeout` and `failures`."""
+    return Timing(
+        interval=source.get("interval", scope.expanded(table.positive), default.interval),
+        timeout=source.get("timeout", scope.expanded(table.positive), default.timeout),
+        failures=source.get("failures", scope.expanded(table.whole(1)), default.failures),
+    )
+
+
+def _address(value: object) -> str:
+    host, port = text.parse_address(value)
+    if not port:
+        raise ValueError("nothing can listen on port 0")
+    return text.join_address(host, port)
+
+
+def _url(value: object) -> tuple[str, ...]:
+    url = table.string(value).strip()
+    try:
+        parts = urllib.parse.urlsplit(url)
+        _address(text.join_address(parts.hostname or "?", 80 if parts.port is None else parts.port))
+        if parts.scheme in ("http", "https"):
+            return (url,)
+    except ValueError:
+        pass
+    raise ValueError(f'"{url}" is not a URL such as "http://127.0.0.1:8000/healthz"')
+
+
+def _grpc_target(value: object) -> tuple[str, ...]:
+    address, _, service = table.scalar(value).strip().partition("/")
+    return _address(address), service
+
+
+def _pattern(value: object) -> tuple[str, ...]:
+    from nodectl.core import patterns  # Imported late: few configs need `regex`.
+
+    return (patterns.checked(table.string(value)),)
+
+
+def _notify(value: object) -> tuple[str, ...]:
+    if not table.boolean(value):
+        raise ValueError("can only be true; leave the probe out to have none")
+    return ()
 
 
 def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap) -> ServiceSpec:
@@ -43,9 +123,9 @@ def read_service(source: Table, name: str, group: str, scope: Scope, log: LogCap
         command=source.get("command", command, ()),
         type=source.get("type", scope.expanded(table.choice(get_args(ServiceType))), "simple"),
         pid_file=source.get("pid_file", scope.path),
-        ready=probes.read_probe(source, "ready", scope, hook),
-        ready_after=source.table("ready").get("after", scope.expanded(units.duration)),
-        live=probes.read_probe(source, "live", scope, hook),
+        ready=read_probe(source, "ready", scope, hook),
+        ready_after=source.table("ready").get("after", scope.expanded(text.parse_duration)),
+        live=read_probe(source, "live", scope, hook),
         stop=_stop(source.table("stop"), scope, hook),
         hooks=read_hooks(source.table("hooks"), scope, hook),
     )
@@ -95,7 +175,7 @@ def read_shared(source: Table, name: str, group: str, scope: Scope, log: LogCap)
         start_timeout=source.get("start_timeout", scope.expanded(table.positive)),
         autostart=source.get("autostart", scope.expanded(table.boolean), True),
     )
-    if (grace := source.get("orphan_grace", scope.expanded(units.duration))) is not None:
+    if (grace := source.get("orphan_grace", scope.expanded(text.parse_duration))) is not None:
         spec = replace(spec, orphan_grace=grace)
         if spec.orphans != "stop":
             source.warn("orphan_grace", 'has no effect without orphans = "stop"')
@@ -108,13 +188,26 @@ def missing(spec: ServiceSpec, env: Mapping[str, str]) -> tuple[str, str] | None
     """The key and the fault for the service's first missing folder or program, or None."""
     if not os.path.isdir(spec.directory):
         return "directory", f"there is no folder {spec.directory}"
-    hooks = {"ready.exec": spec.ready, "live.exec": spec.live}
-    commands = {key: p.target for key, p in hooks.items() if p and p.kind == "exec"}
-    commands = {"command": spec.command, **commands, "stop.drain": spec.stop.drain}
-    commands |= {"hooks.before_start": spec.hooks.before_start}
-    commands |= {"hooks.after_stop": spec.hooks.after_stop}
-    faults = ((key, argv and _not_runnable(argv[0], spec, env)) for key, argv in commands.items())
+    faults = ((key, _not_runnable(argv[0], spec, env)) for key, argv in spec.commands.items())
     return next(((key, fault) for key, fault in faults if fault), None)
+
+
+def withheld(spec: ServiceSpec, env: Mapping[str, str]) -> str | None:
+    """Return a fault if a script of the service uses a variable that its `user` does not inherit.
+
+    The variable would be empty, so that `rm -r "$CACHE"/*` would mean `rm -r /*`.
+    """
+    hidden = env.keys() - {*spec.inherited(env, os.geteuid()), *spec.env, *_SET_BY_SHELLS}
+    words = {word for argv in spec.commands.values() for word in argv[:3]} if hidden else ()
+    for path in sorted(os.path.join(spec.directory, word) for word in words):
+        with contextlib.suppress(ValueError):
+            script = files.read_text(path)
+            if path.endswith(".sh") or re.match(r"#!.*sh\b", script):
+                for name in re.findall(r"\$\{?(\w++)(?!:?[-=?+])", script):
+                    if name in hidden and not variables.sets(script, name):
+                        fix = f'write env.{name} = "${{{name}}}" to pass it on, or "" not to'
+                        return f"{path} uses ${name}, which this user does not inherit ({fix})"
+    return None
 
 
 def _not_runnable(program: str, spec: ServiceSpec, env: Mapping[str, str]) -> str | None:
@@ -141,12 +234,14 @@ def _read_environment(source: Table, scope: Scope) -> None:
         try:
             scope.lookup(name)
         except ValueError as error:
-            env.fault(name, str(error))
+            # The error would quote a malformed reference, which may be a piece of the secret.
+            stray = "$" in re.sub(r"\$\$|\$\{\w+[:}]", "", templates[name])
+            env.fault(name, _STRAY_DOLLAR if stray and text.is_secret(name) else str(error))
             scope.defined[name] = variables.STAND_IN
 
 
 def _flattened(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested tables: TOML reads `A.B = 1` as one, but it means the variable `A.B`."""
+    """Flatten nested tables: TOML reads `A.B = 1` as a table, but here it is the variable `A.B`."""
     flat: dict[str, Any] = {}
     for key, value in data.items():
         nested = isinstance(value, dict)
@@ -159,6 +254,7 @@ def _script(value: object) -> tuple[str, ...]:
         raise ValueError("with shell = true, write one string and not a list")
     if not (script := table.string(value)).strip():
         raise ValueError("is empty")
+    variables.refuse_foreign(script)
     return "/bin/sh", "-c", variables.fitting(script)
 
 
@@ -190,7 +286,7 @@ def _backoff(source: Table, scope: Scope) -> Backoff:
     backoff = Backoff(
         first=first,
         max=source.get("max", scope.expanded(table.positive), max(default.max, first)),
-        reset=source.get("reset", scope.expanded(units.duration), default.reset),
+        reset=source.get("reset", scope.expanded(text.parse_duration), default.reset),
         limit=source.get("limit", scope.expanded(table.whole(0))),
     )
     if "first" in source.data and backoff.first > backoff.max:
@@ -198,7 +294,7 @@ def _backoff(source: Table, scope: Scope) -> Backoff:
     return backoff
 
 
-def read_hooks(source: Table, scope: Scope, command: probes.Words) -> Hooks:
+def read_hooks(source: Table, scope: Scope, command: Words) -> Hooks:
     return Hooks(
         before_start=source.get("before_start", command, ()),
         after_stop=source.get("after_stop", command, ()),
@@ -208,17 +304,25 @@ def read_hooks(source: Table, scope: Scope, command: probes.Words) -> Hooks:
 
 def read_stop_times(source: Table, scope: Scope) -> Stop:
     """Read `timeout` and `drain_timeout`, the keys of `stop` that Ray takes too."""
-    default, duration = Stop(), scope.expanded(units.duration)
-    return Stop(
-        timeout=source.get("timeout", duration, default.timeout),
+    default, duration = Stop(), scope.expanded(text.parse_duration)
+    stop = Stop(
+        timeout=source.get("timeout", scope.expanded(_stop_timeout), default.timeout),
         drain_timeout=source.get("drain_timeout", duration, default.drain_timeout),
     )
+    named = bool({"timeout", "drain_timeout"} & source.data.keys())
+    return replace(stop, pinned=named and stop == default)
 
 
-def _stop(source: Table, scope: Scope, hook: probes.Words) -> Stop:
+def _stop_timeout(value: object) -> float:
+    if not (seconds := text.parse_duration(value)):
+        raise ValueError('0 would be SIGKILL at once, and not "no limit" (write "1d", or "1ms")')
+    return seconds
+
+
+def _stop(source: Table, scope: Scope, hook: Words) -> Stop:
     return replace(
         read_stop_times(source, scope),
         scope=source.get("scope", scope.expanded(table.choice(get_args(StopScope))), Stop().scope),
-        signal=source.get("signal", scope.expanded(units.signal_number), Stop().signal),
+        signal=source.get("signal", scope.expanded(text.parse_signal), Stop().signal),
         drain=source.get("drain", hook, ()),
     )

@@ -1,23 +1,21 @@
 """Reads TOML tables key by key, and collects every fault.
 
-A schema library would stop at the first. The parsers at the end of this file take a TOML value,
-and raise ValueError with a message for the user.
+A fault is one error in the config. A schema library would stop at the first. The parsers at the end
+of this file take a TOML value, and raise ValueError with a message for the user.
 """
 
-import codecs
 import os
-import stat
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar, overload
 
-from nodectl.core import text, units
+from nodectl.core import text
 
 T = TypeVar("T")
 D = TypeVar("D")
 
-LARGEST_FILE = 1 << 20
 _MOST_HINTS = 100
+_SHORTEST_SECRET = 6
 
 
 class ConfigError(Exception):
@@ -28,17 +26,23 @@ class ConfigError(Exception):
         super().__init__("\n".join(self.faults))
 
 
-class MissingFileError(ValueError):
-    pass
-
-
 @dataclass
 class Notes:
     """What reading a config finds beside its specs and its faults."""
 
     warnings: list[str] = field(default_factory=list)
     files: dict[str, int | None] = field(default_factory=dict)
-    """As in `Sources`."""
+    """The checksum of each file that was read, by its path, as in `Sources.files`."""
+    used: dict[str, str] = field(default_factory=dict)
+    """Maps the value of each substituted variable to its name, to keep secrets out of faults."""
+
+    def without_secrets(self, message: str) -> str:
+        """Return the message with each variable's name in place of its value."""
+        for value in sorted(self.used, key=len, reverse=True):
+            for form in (repr(value)[1:-1], value.strip(), os.path.normpath(value)):
+                if len(form) >= _SHORTEST_SECRET:
+                    message = message.replace(form, f"${{{self.used[value]}}}")
+        return text.mask(message)
 
 
 def for_people(messages: Iterable[str]) -> list[str]:
@@ -61,29 +65,6 @@ class Decimal(float):
         return self._written
 
 
-def read_text(path: str) -> str:
-    """Read a UTF-8 or UTF-16 file with any line ends. Raises ValueError if that fails."""
-    try:
-        # Without O_NONBLOCK, opening a FIFO would hang.
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise ValueError("is not a regular file, so it could not be read again on reload")
-            data = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-        kind = MissingFileError if missing else ValueError
-        raise kind(f"cannot be read: {error.strerror}") from None
-    if len(data) > LARGEST_FILE:
-        raise ValueError("is larger than 1 MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        decoded = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"is not UTF-8 in line {line}; save it as UTF-8") from None
-    return decoded.replace("\r\n", "\n").replace("\r", "\n")
-
-
 class Table:
     """A TOML table. It notes which keys are read, and adds faults to the whole file's list."""
 
@@ -104,7 +85,8 @@ class Table:
         self._tables: dict[str, Table] = {}
 
     def fault(self, key: str, message: str) -> None:
-        """Record a fault of a key, or with "" of the table itself."""
+        """Record a fault of a key, or with "" of the table itself. Secrets are masked."""
+        message = self.notes.without_secrets(message)
         self._faults.append(": ".join(filter(None, [self._file, self._where(key), message])))
 
     def warn(self, key: str, message: str) -> None:
@@ -119,7 +101,7 @@ class Table:
         self._faults.append(message)
 
     def refuse(self, message: str) -> NoReturn:
-        """Record a fault and raise at once, where reading on would take too long."""
+        """Record a fault and raise `ConfigError` at once, for a config too large to read on."""
         self.fault("", message)
         raise ConfigError(self._faults)
 
@@ -218,7 +200,8 @@ def whole(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         digits = str(float(value) if isinstance(value, float) else value).strip().removesuffix(".0")
         if not (digits.isascii() and digits.isdigit() and least <= int(digits) < 1 << 63):
-            raise ValueError(f"expected a whole number from {least} up, not {value!r}")
+            written = f'"{value}"' if isinstance(value, str) else repr(value)
+            raise ValueError(f"expected a whole number from {least} up, not {written}")
         return int(digits)
 
     return parse
@@ -226,7 +209,7 @@ def whole(least: int) -> Callable[[object], int]:
 
 def positive(value: object) -> float:
     """Parse a duration that is longer than 0, into seconds."""
-    if (seconds := units.duration(value)) <= 0:
+    if (seconds := text.parse_duration(value)) <= 0:
         raise ValueError("must be longer than 0")
     return seconds
 

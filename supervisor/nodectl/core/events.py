@@ -37,13 +37,13 @@ class LeaderReplaced(RunEvent, frozen=True):
 
 class BecameReady(RunEvent, frozen=True):
     epoch: str = ""
-    """Names the state that the service holds, if that can outlive a run. See `Service.epoch`."""
+    """Identifies the service's data, if that can outlive a run. See `Service.epoch`."""
 
 
 class BecameUnready(RunEvent, frozen=True):
     why: str
     outside: bool = False
-    """Whether it only waits for something beyond this node."""
+    """Whether it is only waiting for something outside this node, such as a head."""
 
 
 class Ended(RunEvent, frozen=True):
@@ -65,7 +65,7 @@ class CleanedUp(RunEvent, frozen=True):
 
 
 class Discovered(Struct, frozen=True):
-    """A keeper holds a later run than the stored state knew of."""
+    """A new daemon has found a run that is newer than any in the stored state."""
 
     run: RunId
 
@@ -76,6 +76,12 @@ class TimePassed(Struct, frozen=True):
 
 class Resumed(Struct, frozen=True):
     """A new daemon took over, and needs the effects that were under way."""
+
+
+class Paused(Struct, frozen=True):
+    """The daemon was paused for this long, and the services may have been paused too."""
+
+    seconds: float
 
 
 class StartAsked(Struct, frozen=True):
@@ -110,16 +116,15 @@ class Unblocked(Struct, frozen=True):
 
 
 class Reconfigured(Struct, frozen=True):
-    """From the node to one service: go on with this spec."""
+    """From the node to one service: use this spec from now on, without a restart."""
 
     spec: ServiceSpec
 
 
 FromNode = StopPlanned | Unblocked | Reconfigured
-ServiceEvent = RunEvent | Discovered | TimePassed | Resumed | StartAsked | FromNode
-NodeEvent = (
-    RunEvent | Discovered | TimePassed | Resumed | StartAsked | StopAsked | ShutdownAsked | Reloaded
-)
+_ToBoth = RunEvent | Discovered | TimePassed | Resumed | Paused | StartAsked
+ServiceEvent = _ToBoth | FromNode
+NodeEvent = _ToBoth | StopAsked | ShutdownAsked | Reloaded
 
 
 class Effect(Struct, frozen=True):
@@ -127,7 +132,7 @@ class Effect(Struct, frozen=True):
 
 
 class Prepare(Effect, frozen=True):
-    """Do what comes before the launch. Answered by `Prepared` or `Ended`."""
+    """Run the `before_start` hook and `Backend.prepare`. Answered by `Prepared` or `Ended`."""
 
 
 class Abandon(Effect, frozen=True):
@@ -139,7 +144,7 @@ class Launch(Effect, frozen=True):
 
 
 class GiveUp(Effect, frozen=True):
-    """Save the evidence of a run that lives but does not work. Answered by `Ended`."""
+    """Record where an unresponsive run is stuck, before it is stopped. Answered by `Ended`."""
 
     exit: Exit
 
@@ -178,5 +183,5 @@ class Report(Effect, frozen=True):
 
     exit: Exit
     steps: dict[str, float]
-    """Seconds spent in each step of the ladder."""
+    """Seconds spent in each phase of the stop, such as "draining"."""
     survived: bool = False

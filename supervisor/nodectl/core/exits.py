@@ -1,13 +1,12 @@
-"""How a run ended, and what follows from that."""
+"""How a run ended, whether it is restarted, and after what delay."""
 
 import enum
-import zlib
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from nodectl.core import text
+from nodectl.core import pacing, text
 from nodectl.core.spec import Backoff, RestartPolicy
-from nodectl.host.protocol import CANNOT_START, Reaped
+from nodectl.host.protocol import Reaped, Refused
 
 
 class Kind(enum.StrEnum):
@@ -36,8 +35,8 @@ class Exit(Struct, frozen=True):
     cause: str
     code: int | None = None
     signal: int | None = None
-    hindered: bool = False
-    """nodectl's own trouble kept the program from running, so this says nothing of the program."""
+    skipped: bool = field(name="hindered", default=False)
+    """nodectl itself failed to run the program, as in a shortage, so the program is not blamed."""
 
     @property
     def failed(self) -> bool:
@@ -56,10 +55,10 @@ def of_entry(entry: Reaped) -> Exit:
     return of_process(entry["code"], entry["signal"], ours=entry["ours"], oom=entry["oom"])
 
 
-def of_refusal(error: str, has_keeper: bool) -> Exit:
+def of_refusal(entry: Refused, has_keeper: bool) -> Exit:
     """Return the exit of a run or a helper whose program was never started."""
-    hindered = not has_keeper or error.startswith(CANNOT_START)
-    return Exit(Kind.NOT_LAUNCHED, text.printable(error), hindered=hindered)
+    skipped = not has_keeper or entry.get("shortage", False)
+    return Exit(Kind.NOT_LAUNCHED, text.printable(entry["error"]), skipped=skipped)
 
 
 def of_process(code: int | None, signal: int | None, *, ours: bool, oom: bool) -> Exit:
@@ -88,9 +87,5 @@ def restarts(policy: RestartPolicy, ended: Exit) -> bool:
 def delay(backoff: Backoff, ended: Exit, streak: int, seed: str) -> float:
     """Return the wait after `streak` short runs in a row. Jitter takes up to a quarter off it."""
     if ended.kind is Kind.REJECTED:
-        full = backoff.max
-    elif streak == 0:
-        return 0.0
-    else:
-        full = min(backoff.first * 2.0 ** min(streak - 1, 64), backoff.max)
-    return full * (1 - zlib.crc32(seed.encode()) / 2**34)
+        return pacing.backoff(backoff.max, backoff.max, 0, seed, jitter=0.25)
+    return streak and pacing.backoff(backoff.first, backoff.max, streak - 1, seed, jitter=0.25)

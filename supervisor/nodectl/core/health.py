@@ -1,12 +1,12 @@
 """Whether the node is ready, and in words why a service is not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
-from nodectl.core import order, text
-from nodectl.core.kinds import EventKind
+from nodectl.core import order, reloads, text
 from nodectl.core.node import Node
+from nodectl.core.records import EventKind
 from nodectl.core.run import Run
 from nodectl.core.service import INACTIVE, Phase, Service
 
@@ -25,52 +25,68 @@ class Health(Struct, frozen=True):
     """Why the node is degraded."""
     groups: dict[str, list[str]]
     """The instances that each name stands for: a service, or one replica of it."""
+    unready_required: list[Service]
+    unready_optional: list[Service]
 
 
 def of(node: Node, runs: Runs, other_warnings: Iterable[str]) -> Health:
     groups: dict[str, list[str]] = {}
     for name, service in node.services.items():
-        if not service.retired:
+        if not service.leaving:
             groups.setdefault(service.spec.group, []).append(name)
             groups[name] = groups.get(name) or [name]
-    unready = [s for s in node.services.values() if not (s.ready or s.retired or s.spec.attached)]
+    unready = [s for s in node.services.values() if not (s.ready or s.leaving or s.spec.attached)]
     expected = [s for s in unready if s.wanted or s.spec.autostart]
-    blocking = reasons(node, runs, [s for s in expected if s.spec.required])
+    required = [s for s in expected if s.spec.required]
+    blocking = reasons(node, runs, required)
     if node.shutdown:
         blocking.insert(0, f"the node is being {node.shutdown.request.cause}")
-    optional = [s for s in unready if not s.spec.required and s.wanted]
-    warnings = reasons(node, runs, [s for s in optional if s.phase is not Phase.DONE])
-    return Health(
-        not blocking, blocking, [*warnings, *_hindered(node, runs), *other_warnings], groups
-    )
+    optional = [s for s in unready if not s.spec.required and s.wanted and s.phase != Phase.DONE]
+    warnings = [*reasons(node, runs, optional), *_shortages(node, runs), *other_warnings]
+    return Health(not blocking, blocking, warnings, groups, required, optional)
 
 
-def _hindered(node: Node, runs: Runs) -> list[str]:
-    """Return a line for each kind of work that nodectl's own trouble keeps it from."""
-    unlaunched = [s for s in node.services.values() if s.hindered and s.phase is Phase.BACKOFF]
+def _shortages(node: Node, runs: Runs) -> list[str]:
+    """Return warnings about the launches and probes that nodectl lacks the resources for."""
+    unlaunched = [s for s in node.services.values() if s.skips and s.phase is Phase.BACKOFF]
     lines = []
     if unlaunched:
         names = text.listing([service.spec.name for service in unlaunched])
         lines.append(f"{names} cannot be launched for now: {unlaunched[0].why_not}")
-    if unprobed := {name.partition("@")[0]: r.hindered for name, r in runs.items() if r.hindered}:
-        why = next(why for hindered in unprobed.values() for why in hindered.values())
+    if unprobed := {name.partition("@")[0]: r.skipped for name, r in runs.items() if r.skipped}:
+        why = next(why for skipped in unprobed.values() for why in skipped.values())
         lines.append(f"nodectl cannot probe {text.listing(list(unprobed))} for now: {why}")
     return lines
 
 
 def reasons(node: Node, runs: Runs, unready: list[Service]) -> list[str]:
-    """Return a line for each of the first services that are not ready."""
-    lines = []
-    for service in unready[:_MOST_REASONS]:
+    """Return a line for each service that is not ready, up to `_MOST_REASONS`."""
+
+    def line(service: Service) -> str:
         state = f"{service.spec.name} {_VERBS.get(service.phase, f'is {service.phase}')}"
-        lines.append(": ".join(filter(None, [state, detail(node, runs, service)])))
-    more = len(unready) - _MOST_REASONS
-    return lines + ([f"and {more} more"] if more > 0 else [])
+        return ": ".join(filter(None, [state, detail(node, runs, service)]))
+
+    return capped(unready, line)
+
+
+def capped(services: list[Service], line: Callable[[Service], str]) -> list[str]:
+    """Return a line for each service, up to `_MOST_REASONS`, and one that counts the rest."""
+    more = len(services) - _MOST_REASONS
+    return [*map(line, services[:_MOST_REASONS]), *([f"and {more} more"] if more > 0 else [])]
 
 
 def detail(node: Node, runs: Runs, service: Service) -> str:
     """Return what a service waits for, or what is wrong with it."""
-    if service.phase is Phase.BACKOFF and service.hindered:
+    found = _trouble(node, runs, service)
+    if not reloads.is_held(service):
+        return found
+    removes_head = any(s.retired and reloads.is_head(s.spec) for s in node.services.values())
+    held = f"its {'removal' if service.retired else 'new config'} {reloads.remedy(removes_head)}"
+    return "; ".join(filter(None, [found, held]))
+
+
+def _trouble(node: Node, runs: Runs, service: Service) -> str:
+    if service.phase is Phase.BACKOFF and service.skips:
         return service.why_not
     if service.phase is Phase.BACKOFF or service.phase in INACTIVE:
         last = service.last_exit
@@ -89,13 +105,19 @@ def detail(node: Node, runs: Runs, service: Service) -> str:
     run = runs.get(str(service.run))
     if service.phase is Phase.DRAINING and run and run.holding:
         return f"held by {run.holding}"
-    if service.serving and service.spec.type == "forking" and run and not run.detached:
+    if (
+        service.serving
+        and service.spec.type == "forking"
+        and not service.spec.ray
+        and run
+        and not run.detached
+    ):
         return 'waits for its first process to exit, since its type is "forking"'
     return service.exit.cause if service.exit and service.exit.failed else service.why_not
 
 
 def only_waits_outside(node: Node) -> bool:
-    """Return whether all that is not ready waits for something beyond this node, such as a head."""
+    """Return whether the node is unready only because it waits for something outside it."""
     services = [s for s in node.services.values() if s.wanted]
     delayed = {s.spec.group for s in services if s.has_run and s.why_not and s.outside}
     graph = order.graph(s.spec for s in services)
@@ -103,7 +125,7 @@ def only_waits_outside(node: Node) -> bool:
         s.ready
         or not s.spec.required
         or s.spec.group in delayed
-        or (s.awaits_start and not delayed.isdisjoint(order.needed_by([s.spec.group], graph)))
+        or (s.awaits_start and not delayed.isdisjoint(order.dependencies_of([s.spec.group], graph)))
         for s in services
     )
 
@@ -120,8 +142,8 @@ def transition(old: Service, new: Service) -> tuple[EventKind, str] | None:
         return None
     if new.phase is Phase.DRAINING:
         return "drain", "draining"
-    if new.phase is Phase.BACKOFF and new.hindered:
-        return ("warning", f"{new.why_not}; retrying") if new.hindered == 1 else None
+    if new.phase is Phase.BACKOFF and new.skips:
+        return ("warning", f"{new.why_not}; retrying") if new.skips == 1 else None
     if new.phase is Phase.BACKOFF and new.timer:
         return "backoff", f"restart in {text.duration(new.timer - new.since)}"
     if new.phase is Phase.FAILED:

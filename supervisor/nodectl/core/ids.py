@@ -22,7 +22,7 @@ class RunId(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "RunId | None":
-        """Return the id that `name` spells, or None if it spells none."""
+        """Return the id that `name` stands for, or None if it is malformed."""
         found = _NAME.fullmatch(name) if name else None
         return cls(found[1] or "", int(found[2] or 0), found[3] or "") if found else None
 

@@ -1,13 +1,14 @@
-"""Services together: `step(node, event, now) -> Outcome`.
+"""The rules between the services of a node: `step(node, event, now) -> Outcome`.
 
 The rules:
 
-1. A service starts once all that it comes after are ready.
-2. A service stops once all that come after it, and are stopping too, are gone.
-3. Once a shutdown is asked for, nothing starts, and a second can only hasten it.
+1. A service starts once all its dependencies (`after`) are ready.
+2. A service stops once those of its dependents that are stopping too are gone.
+3. Once a shutdown is asked for, nothing starts, and a second request can only speed it up.
 4. The node ends with an essential service, or with a required one that fails its first launch.
-5. It ends with 0 only if the COMMAND of `run`, where there is one, did.
-6. When a service is ready again without its state, those that `restart_with` it run again.
+5. If `run` was given a COMMAND, the node exits with 0 only if that COMMAND did.
+6. When a service comes back without its data, those that name it in `restart_with` are restarted.
+7. When a head's Ray ends, the changes that a reload held back are applied: see `reloads.py`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,13 +17,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import order
+from nodectl.core import order, reloads
 from nodectl.core import service as machine
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
 from nodectl.core.service import Phase, Service
-from nodectl.core.spec import POLICY, ServiceSpec
+from nodectl.core.spec import ServiceSpec
 
 
 class Shutdown(Struct, frozen=True):
@@ -41,7 +42,7 @@ class Node(Struct, frozen=True):
     departed: dict[str, int] = {}
     """The last run number of each removed service. If the name returns, numbering goes on."""
     any_blocked: bool = True
-    """False only if no service waits for another. It spares most steps a look at them all."""
+    """False only if no service waits for another. Most steps can then skip a scan of them all."""
 
     @property
     def over(self) -> bool:
@@ -57,34 +58,14 @@ class Outcome(Struct, frozen=True):
     """Each service before and after each of its transitions."""
 
 
-class Difference(Struct, frozen=True):
-    added: list[str]
-    removed: list[str]
-    restarted: dict[str, list[str]]
-    """Each service that must be restarted, with the fields that differ."""
-    updated: dict[str, list[str]]
-
-
 def new(specs: Iterable[ServiceSpec], now: float, strict_for: float = 0.0) -> Node:
     return Node({spec.name: Service(spec, since=now) for spec in specs}, now + strict_for)
-
-
-def compare(node: Node, specs: Sequence[ServiceSpec]) -> Difference:
-    """Return what a reload to `specs` would change."""
-    old = {name: s.successor or s.spec for name, s in node.services.items() if not s.retired}
-    names = {spec.name for spec in specs}
-    changed = {spec.name: old[spec.name].differences(spec) for spec in specs if spec.name in old}
-    return Difference(
-        added=[spec.name for spec in specs if spec.name not in old],
-        removed=[name for name in old if name not in names],
-        restarted={name: keys for name, keys in changed.items() if not POLICY.issuperset(keys)},
-        updated={name: keys for name, keys in changed.items() if keys and POLICY.issuperset(keys)},
-    )
 
 
 def step(node: Node, event: e.NodeEvent, now: float) -> Outcome:
     turn = _Turn(node, now)
     turn.take(event)
+    turn.apply_held()
     turn.unblock()
     node = Node(turn.services, turn.strict_until, turn.shutdown, turn.departed, turn.any_blocked)
     return Outcome(node, turn.effects, turn.changes)
@@ -108,7 +89,7 @@ class _Turn:
         self.departed = node.departed
         self.effects: list[e.Effect] = []
         self.changes: list[tuple[Service, Service]] = []
-        self.may_unblock = False
+        self.may_unblock = self.head_ended = False
         self.any_blocked = node.any_blocked
 
     def take(self, event: e.NodeEvent) -> None:
@@ -122,6 +103,8 @@ class _Turn:
             case e.Resumed():
                 self.tell_each(list(self.services), event)
                 self.may_unblock = True
+            case e.Paused():
+                self.tell_each(list(self.services), event)
             case e.ShutdownAsked(request, code):
                 self.shut_down(request, code)
             case _ if self.shutdown:
@@ -149,6 +132,7 @@ class _Turn:
         self.changes.append((before, after))
         self.may_unblock |= _blocking_facts(before) != _blocking_facts(after)
         self.any_blocked |= after.awaits_start or after.awaits_stop
+        self.head_ended |= before.serving and not after.serving and reloads.is_head(before.spec)
         if after.retired and not after.live:
             del self.services[name]
             self.departed = {**self.departed, name: after.number}
@@ -163,16 +147,14 @@ class _Turn:
         names = [
             name
             for name, s in self.services.items()
-            if leader.group in s.spec.restart_with
-            and s.wanted
-            and (s.serving or s.phase in (Phase.DONE, Phase.FAILED))
+            if leader.group in s.spec.restart_with and s.in_effect
         ]
         if names:
             self.stop(names, StopRequest("nodectl", f"{leader.name} has lost its state"))
             self.tell_each(names, e.StartAsked())
 
     def judge(self, service: Service, ended: Exit) -> None:
-        """End the node if the end of this run calls for it."""
+        """Shut the node down, or set its exit code, if the end of this run calls for that."""
         spec = service.spec
         if self.shutdown:
             if spec.attached and not (self.shutdown.culprit and self.shutdown.code):
@@ -210,7 +192,7 @@ class _Turn:
             self.tell(name, e.StopPlanned(plans.get(name, at_once), request.cause))
 
     def discover(self, run: RunId) -> None:
-        """Take in a run that has a keeper but is not in the stored state."""
+        """Adopt a run that has a keeper but is not in the stored state."""
         known = self.services.get(run.service)
         if run.number <= (known.launched if known else self.departed.get(run.service, 0)):
             return
@@ -224,22 +206,30 @@ class _Turn:
             self.stop([run.service], StopRequest("nodectl", "it is not in the config"))
 
     def reload(self, specs: Sequence[ServiceSpec], request: StopRequest) -> None:
-        difference = compare(self.node, specs)
+        difference = reloads.compare(self.node.services, specs)
         wanted = [name for name in difference.restarted if self.services[name].wanted]
         fresh = _first_starts(self.node, specs)
-        for name in difference.removed:
+        for name in self.services.keys() - {spec.name for spec in specs}:
             self.services[name] = replace(self.services[name], retired=True)
         self.stop([*difference.removed, *difference.restarted], request)
         for spec in specs:
-            number = self.departed.get(spec.name, 0)
-            old = self.services.get(spec.name) or Service(spec, since=self.now, number=number)
-            if old.live and (old.successor or old.retired or spec.name in difference.restarted):
-                self.services[spec.name] = replace(old, successor=spec, retired=False)
+            name, number = spec.name, self.departed.get(spec.name, 0)
+            old = self.services.get(name) or Service(spec, since=self.now, number=number)
+            if old.stop_plan and (old.successor or old.retired or name in difference.restarted):
+                self.services[name] = replace(old, successor=spec, retired=False)
             else:
-                self.services[spec.name] = old
-                self.tell(spec.name, e.Reconfigured(spec))
+                now = reloads.in_place(old, spec, held=name in difference.waiting)
+                later = None if now == spec else spec
+                self.services[name] = replace(old, successor=later, retired=False)
+                self.tell(name, e.Reconfigured(now))
         self.tell_each([*fresh, *wanted], e.StartAsked())
         self.may_unblock = True
+
+    def apply_held(self) -> None:
+        if self.head_ended and not self.shutdown:
+            names = reloads.released(self.services.values())
+            self.stop(names, StopRequest("nodectl", "reload"))
+            self.tell_each(names, e.StartAsked())
 
     def graph(self) -> order.Graph:
         services = self.services.values()
@@ -249,7 +239,7 @@ class _Turn:
         return latest_graph(services) if mixed and order.cycle(running) else running
 
     def unblock(self) -> None:
-        """Tell each service that waits to start or to stop, and now may."""
+        """Send `Unblocked` to each service that was waiting to start or stop, and now may."""
         if not self.may_unblock:
             return
         if self.strict_until and all(
@@ -262,13 +252,13 @@ class _Turn:
         if starting := [s.spec for s in services if s.awaits_start]:
             unready = {s.spec.group for s in services if not s.ready and not s.retired}
             # A new replica may need the port of the service that it replaces.
-            leaving = {s.spec.group for s in services if s.retired}
+            leaving = {s.spec.group for s in services if s.leaving}
             for spec in starting:
                 if unready.isdisjoint(spec.after) and spec.group not in leaving:
                     self.tell(spec.name, e.Unblocked())
         if stopping := [s.spec for s in services if s.awaits_stop]:
             busy = {s.spec.group for s in services if s.stop_plan and not s.survived}
-            needed = order.needed_by(busy, self.graph())
+            needed = order.dependencies_of(busy, self.graph())
             self.tell_each([s.name for s in stopping if s.group not in needed], e.Unblocked())
         self.any_blocked = any(s.awaits_start or s.awaits_stop for s in self.services.values())
 
@@ -276,9 +266,9 @@ class _Turn:
 def _first_starts(node: Node, specs: Sequence[ServiceSpec]) -> list[str]:
     """Return the new instances that a reload starts.
 
-    A service that has never run for want of `autostart` counts as new.
+    A service that has never run because `autostart` was off counts as new.
     """
-    present = [service for service in node.services.values() if not service.retired]
+    present = [service for service in node.services.values() if not service.leaving]
     active = {s.spec.group for s in present if s.wanted}
     at_rest = {s.spec.group for s in present if s.spec.autostart or s.number} - active
     old = {s.spec.name for s in present if s.spec.group in active}

@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
+from nodectl.core import text
 from nodectl.core.spec import ServiceSpec
 
 KILL_WAIT = 5.0
-"""How long SIGKILL gets before what is left is called a survivor."""
+"""How long to wait after SIGKILL before the remaining processes are reported as survivors."""
 HELPER_KILL_AFTER = 1.0
 """The time from a helper's SIGTERM to its SIGKILL."""
+RAY_TEARDOWN = 1.0
+"""The time that Ray's own processes get, after its workers have had all of `stop.timeout`."""
 _HANDOVER = 1.0
 """The longest time from one service's SIGKILL to the SIGTERM of what it depends on."""
 
@@ -23,9 +26,17 @@ class StopRequest(Struct, frozen=True):
     grace: float | None = None
     drain: bool = True
 
+    @classmethod
+    def from_options(
+        cls, by: str, grace_period: float | None, force: bool, drain: bool, reason: str
+    ) -> "StopRequest":
+        """Return the request for the options of `stop`, with its text made safe to print."""
+        reason = text.shorten(text.printable(reason), 1000)
+        return cls(text.printable(by), reason, 0.0 if force else grace_period, drain)
+
     @property
     def bare(self) -> bool:
-        """Whether it keeps the configured times."""
+        """Whether it has no option that overrides the configured stop times."""
         return self.grace is None and self.drain
 
     @property
@@ -40,10 +51,12 @@ class StopPlan(Struct, frozen=True):
     drain_for: float
     term_for: float
     term_at: float
-    """The stop signal goes out by then, whatever else is late."""
+    """The latest time for the stop signal, even if the drain or a dependent has not finished."""
     kill_at: float
     hook_kill_at: float = 0.0
     """When the `after_stop` hook gets SIGKILL, if there is one."""
+    drain_at: float | None = None
+    """When the drain begins even if services that come after this one are still stopping."""
 
     @property
     def end_at(self) -> float:
@@ -61,15 +74,17 @@ class StopPlan(Struct, frozen=True):
             min(self.term_at, other.term_at),
             min(self.kill_at, other.kill_at),
             min(self.hook_kill_at, other.hook_kill_at),
+            min(filter(None, (self.drain_at, other.drain_at)), default=None),
         )
 
 
 def configured(spec: ServiceSpec, reason: str, begin: float, drain: bool) -> StopPlan:
     """Plan one service's stop with the times of its config."""
     drain_for = spec.stop.drain_timeout if spec.drains and drain else 0.0
-    kill_at = begin + drain_for + spec.stop.timeout
+    term_for = spec.stop.timeout + (RAY_TEARDOWN if spec.ray else 0.0)
+    kill_at = begin + drain_for + term_for
     hook_kill_at = kill_at + spec.hooks.timeout if spec.hooks.after_stop else 0.0
-    return StopPlan(reason, drain_for, spec.stop.timeout, begin + drain_for, kill_at, hook_kill_at)
+    return StopPlan(reason, drain_for, term_for, begin + drain_for, kill_at, hook_kill_at)
 
 
 def graph(specs: Iterable[ServiceSpec]) -> dict[str, tuple[str, ...]]:
@@ -104,8 +119,8 @@ def untangled(after: Graph) -> Graph:
     return links
 
 
-def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
-    """Return all that these groups come after, directly or not."""
+def dependencies_of(groups: Iterable[str], after: Graph) -> set[str]:
+    """Return the direct and indirect dependencies of these groups."""
     found: set[str] = set()
     pending = list(groups)
     while pending:
@@ -116,9 +131,9 @@ def needed_by(groups: Iterable[str], after: Graph) -> set[str]:
 
 
 def with_needs(specs: Collection[ServiceSpec], names: Iterable[str]) -> list[str]:
-    """Return these instances, and all that they come after."""
+    """Return these instances, and all their direct and indirect dependencies."""
     named = set(names)
-    needed = needed_by({spec.group for spec in specs if spec.name in named}, graph(specs))
+    needed = dependencies_of({spec.group for spec in specs if spec.name in named}, graph(specs))
     return [spec.name for spec in specs if spec.name in named or spec.group in needed]
 
 
@@ -139,15 +154,8 @@ def plan(
     `under_way` has the group and the `end_at` of each other service that is stopping.
     """
     if request.grace is not None:
-        awaited = needed_by({spec.group for spec in specs}, after).intersection(
-            spec.group for spec in specs
-        )
-        return {
-            spec.name: _within(request.grace, spec, request, now, awaited, after) for spec in specs
-        }
-    members: dict[str, list[ServiceSpec]] = {}
-    for spec in specs:
-        members.setdefault(spec.group, []).append(spec)
+        return _within(request.grace, specs, after, request, now)
+    members = _by_group(specs)
     gone: dict[str, float] = {}
     for group, kill_at in under_way:
         gone[group] = max(gone.get(group, now), kill_at + _HANDOVER)
@@ -165,30 +173,68 @@ def plan(
 
 
 def _within(
-    grace: float,
-    spec: ServiceSpec,
-    request: StopRequest,
-    now: float,
-    awaited: set[str],
-    after: Graph,
-) -> StopPlan:
-    """Plan one service's stop so that it fits into `grace`."""
-    # A service that others wait for keeps its own timeout, so that they have time to drain.
-    holds_up = bool(spec.after and awaited & needed_by([spec.group], after))
-    hook_kill_at = now + grace if spec.hooks.after_stop else 0.0
-    if spec.hooks.after_stop:
-        grace -= min(spec.hooks.timeout, grace / 5)
-    return StopPlan(
-        request.reason,
-        drain_for=grace if spec.drains and request.drain else 0.0,
-        term_for=spec.stop.timeout if holds_up else grace,
-        term_at=now + grace - min(spec.stop.timeout, grace / 3),
-        kill_at=now + grace,
-        hook_kill_at=hook_kill_at,
-    )
+    grace: float, specs: Collection[ServiceSpec], after: Graph, request: StopRequest, now: float
+) -> dict[str, StopPlan]:
+    """Plan a stop in which every service may use all of `grace`.
+
+    A service that drains, or waits for others to stop, gets its stop signal at the latest
+    `stop.timeout` before its SIGKILL. That interval is capped at a share of `grace`, which is
+    smaller for a longer chain of `after`. Its dependents are signalled earlier still.
+    """
+    groups = [group for stage in stages(after) for group in stage]
+    members = _by_group(specs)
+    late = dependencies_of(members, after) | {s.group for s in specs if s.drains and request.drain}
+    depth: dict[str, int] = {}
+    for group in groups:
+        behind = max((depth[earlier] for earlier in after.get(group, ())), default=0)
+        depth[group] = behind + (group in late and group in members)
+    share = grace / (max([1, *depth.values()]) + 2)
+    plans = {}
+    signal_at: dict[str, float] = {}
+    for group in groups:
+        by = min((signal_at[earlier] for earlier in after.get(group, ())), default=now + grace)
+        signal_at[group] = by
+        for spec in members.get(group, ()):
+            has_hook = bool(spec.hooks.after_stop)
+            kill_at = now + grace - (min(spec.hooks.timeout, grace / 5) if has_hook else 0.0)
+            term_at = max(min(by, kill_at) - min(spec.stop.timeout, share), now)
+            signal_at[group] = min(signal_at[group], term_at)
+            drain_for = grace if spec.drains and request.drain else 0.0
+            hook_kill_at = now + grace if has_hook else 0.0
+            drain_at = max((now + term_at) / 2, term_at - spec.stop.drain_timeout)
+            plans[spec.name] = StopPlan(
+                request.reason, drain_for, grace, term_at, kill_at, hook_kill_at, drain_at
+            )
+    return plans
+
+
+def _by_group(specs: Iterable[ServiceSpec]) -> dict[str, list[ServiceSpec]]:
+    members: dict[str, list[ServiceSpec]] = {}
+    for spec in specs:
+        members.setdefault(spec.group, []).append(spec)
+    return members
 
 
 def longest_stop(specs: Collection[ServiceSpec]) -> float:
     """Return the longest time from a stop with no options to its last SIGKILL."""
     plans = plan(specs, untangled(graph(specs)), StopRequest(by=""), 0.0)
     return max((one.end_at for one in plans.values()), default=0.0)
+
+
+def container_stop(specs: Collection[ServiceSpec], env: Mapping[str, str]) -> StopRequest | None:
+    """Return the stop request for a SIGTERM to PID 1, or None to use the configured times.
+
+    With the default times, the container runtime's SIGKILL would come during a drain, before the
+    dependencies of the draining service had any signal.
+    """
+    in_pod = "KUBERNETES_SERVICE_HOST" in env
+    runtime, limit, grace = ("Kubernetes", 30, 28.0) if in_pod else ("Docker", 10, 9.0)
+    is_set = any(s.stop.has_times and (s.drains or s.stop.timeout > grace) for s in specs)
+    if is_set or not any(s.drains and s.after for s in specs):
+        return None
+    reason = f"no stop time is set, so all must end within the {limit}s that {runtime} gives"
+    return StopRequest("SIGTERM", reason, grace)
+
+
+def describe_container_stop(request: StopRequest) -> str:
+    return f"SIGKILL comes {request.grace:.0f}s after SIGTERM: {request.reason} by default"

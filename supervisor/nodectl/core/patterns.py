@@ -1,6 +1,6 @@
 """The patterns of `process` probes: regular expressions whose cost is bounded.
 
-This uses `regex` because a search of `re` has no timeout, and holds up every other thread.
+This uses `regex` because a search with `re` has no timeout, and holds the GIL throughout.
 """
 
 import itertools
@@ -8,14 +8,14 @@ import itertools
 import regex
 
 LONGEST_SEARCH = 0.1
-"""The CPU seconds that one command line may take."""
+"""The timeout, in CPU seconds, for the search of one command line."""
 _LONGEST_PATTERN = 200
 _ESCAPE_OR_SET = r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]"
 _REPEATS = "*+{"
 
 
 def checked(pattern: str) -> str:
-    """Return the pattern, or raise ValueError if it is not fit to be searched for."""
+    """Return the pattern, or raise ValueError if it is invalid, too costly or matches any text."""
     if len(pattern) > _LONGEST_PATTERN:
         raise ValueError(f"is longer than {_LONGEST_PATTERN} characters; a part of it will do")
     bare = regex.sub(_ESCAPE_OR_SET, "_", pattern)
@@ -25,7 +25,7 @@ def checked(pattern: str) -> str:
         )
     try:
         matches_nothing = regex.search(pattern, "", timeout=LONGEST_SEARCH)
-    except (regex.error, TimeoutError) as error:
+    except Exception as error:  # Beside its own error, `regex` raises RuntimeError and others.
         raise ValueError(f'"{pattern}" is not a regular expression: {error}') from None
     if matches_nothing:
         raise ValueError(f'"{pattern}" needs no text to match, so it tells no processes apart')

@@ -7,16 +7,16 @@ an adoption by a new daemon.
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import text
+from nodectl.core import pacing, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.run import Failures, Run
 from nodectl.core.service import UP, Phase, Service
-from nodectl.core.spec import Timing
+from nodectl.core.spec import ServiceSpec, Timing
 
 READY = "ready"
 LIVE = "live"
 MASTER = "master"
-"""Follows the master of a forking service."""
+"""The name of the task that follows a forking service's master. It is scheduled as a probe."""
 
 SETTLE = 0.3
 """A service without `ready` is ready once it has lived this long."""
@@ -40,8 +40,19 @@ def _checks(service: Service) -> set[str]:
         return set()
     if service.phase is Phase.STARTING:
         return {READY}
-    repeats = spec.ready is not None and spec.ready.kind != "notify"
+    # A reload may have removed the probe that made the service unready.
+    repeats = not service.ready or (spec.ready is not None and spec.ready.kind != "notify")
     return {name for name, wanted in ((READY, repeats), (LIVE, spec.live)) if wanted}
+
+
+def changed(old: ServiceSpec, new: ServiceSpec) -> set[str]:
+    """Return the probes that a reload has given other settings, or added or removed."""
+    differs = {
+        READY: (old.ready, old.ready_after) != (new.ready, new.ready_after),
+        LIVE: old.live != new.live,
+        MASTER: old.pid_file != new.pid_file,
+    }
+    return {name for name in differs if differs[name]}
 
 
 def too_young_for(service: Service, now: float) -> float:
@@ -62,20 +73,25 @@ def pause(timing: Timing, tries: int | None) -> float:
     """
     if tries is None:
         return timing.interval
-    return min(_FIRST_GAP * _GAP_GROWTH ** min(tries - 1, 100), timing.interval) if tries else 0.0
+    return tries and pacing.backoff(_FIRST_GAP, timing.interval, tries - 1, factor=_GAP_GROWTH)
 
 
-def with_hindrance(run: Run, name: str, why: str | None) -> Run:
-    """Note why nodectl could not make a probe or, with None, that it could."""
-    others = {key: earlier for key, earlier in run.hindered.items() if key != name}
-    return replace(run, hindered=others | ({name: text.printable(why)} if why else {}))
+def with_skipped(run: Run, name: str, why: str | None) -> Run:
+    """Return the record with the reason why a probe was skipped. None clears the reason."""
+    others = {key: earlier for key, earlier in run.skipped.items() if key != name}
+    return replace(run, skipped=others | ({name: text.printable(why)} if why else {}))
+
+
+def without(run: Run, name: str) -> Run:
+    """Return the record without the failures of this probe."""
+    return replace(run, failures={key: f for key, f in run.failures.items() if key != name})
 
 
 def after_probe(
     service: Service, run: Run, name: str, timing: Timing, fault: str | None, at: float
 ) -> tuple[Run, e.RunEvent | None]:
-    """Take in a probe that ended at the time `at`. Return the new record, and what follows."""
-    cleared = replace(run, failures={key: f for key, f in run.failures.items() if key != name})
+    """Count the result of a probe that ended at `at`. Return the new record, and any event."""
+    cleared = without(run, name)
     if name == READY and not service.ready:
         return cleared, e.BecameUnready(service.run, fault) if fault else e.BecameReady(service.run)
     if not fault:

@@ -1,13 +1,14 @@
-"""How a run or an operation ended. These records are the JSON that users see."""
+"""The stored reports of how runs ended, and the results of operations that are made of them."""
 
 from collections.abc import Collection, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from nodectl.core import text
+from nodectl.core.answers import Result
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.orphans import Owner
+from nodectl.core.records import Owner
 
 UNCONFIRMED = "no process was found, but the keeper is stuck and has not confirmed the end"
 
@@ -48,7 +49,15 @@ class ThreadEvidence(Struct, frozen=True):
     wchan: str | None
 
 
-class ProcessEvidence(Struct, frozen=True):
+class PythonStack(Struct, frozen=True):
+    threads: list[str]
+    """The names of the threads that have this stack."""
+    frames: list[str]
+    """The innermost first, each as "function (file:line)"."""
+    holds_gil: bool
+
+
+class ProcessEvidence(Struct, frozen=True, omit_defaults=True):
     """Where a process and its threads were waiting."""
 
     pid: int
@@ -57,10 +66,15 @@ class ProcessEvidence(Struct, frozen=True):
     wchan: str | None
     command: str
     threads: list[ThreadEvidence]
+    signal: str | None = None
+    """Why the stop signal had not ended it."""
+    stacks: list[PythonStack] = []
+    missing: str | None = None
+    """Why a Python process has no `stacks`."""
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """How one run ended. `docs/api.md` explains each field."""
+    """How one run ended. `docs/reference/api.md` explains each field."""
 
     service: str
     run: int
@@ -78,38 +92,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     hook_fault: str | None = None
     left_in_shm: list[str] | None = None
     at: float = 0.0
-    """When it was made. Of what users see, only the `failures` of a result have it."""
-
-
-class Changes(Struct, frozen=True):
-    """What a reload changes."""
-
-    added: list[str]
-    removed: list[str]
-    restarted: dict[str, list[str]]
-    updated: dict[str, list[str]]
-    ignored: list[str]
-
-
-class Result(Struct, frozen=True, omit_defaults=True):
-    """The answer to an operation. `code` is what the command exits with."""
-
-    code: int
-    message: str
-    services: list[Report] | None = None
-    failures: list[Report] | None = None
-    changes: Changes | None = None
-    faults: list[str] | None = None
-    warnings: list[str] | None = None
-    changed_files: list[str] | None = None
-    """The files of the config whose changes a start or a restart did not apply."""
-    signalled: dict[str, list[int]] | None = None
-    """The PIDs that got the signal, by service."""
-    seconds: float | None = None
-    version: str | None = None
-    orphans: list[Orphan] | None = None
-    ended: bool = False
-    """Whether the node has ended, so that the client waits for the launcher's exit."""
+    """When the report was made. Users see it only in the `failures` of a result."""
 
 
 def since(
@@ -135,7 +118,9 @@ def stop_result(found: list[Report], seconds: float) -> Result:
         code, message = 4, "stopped all that could be proved to be ours; others may be left"
     else:
         code, message = 0, "stopped: no process is left"
-    return Result(code, message, services=found, seconds=round(seconds, 3))
+    return Result(
+        code=code, message=message, services=to_builtins(found), seconds=round(seconds, 3)
+    )
 
 
 def with_stuck_helpers(result: Result, left: Sequence[ProcessEvidence]) -> Result:
@@ -143,9 +128,9 @@ def with_stuck_helpers(result: Result, left: Sequence[ProcessEvidence]) -> Resul
     if not left:
         return result
     named = [f"pid {p.pid} ({text.shorten(p.command, 100)}; state {p.state})" for p in left]
-    first = result.message if result.code else "not stopped: every service is gone"
+    first = result["message"] if result["code"] else "not stopped: every service is gone"
     message = f"{first}, but nodectl's own {text.listing(named, 3)} outlasted SIGKILL"
-    return replace(result, code=4, message=message)
+    return result | {"code": 4, "message": message}
 
 
 def signal_result(signal: str, names: Sequence[str], sent: dict[str, list[int]]) -> Result:
@@ -158,4 +143,4 @@ def signal_result(signal: str, names: Sequence[str], sent: dict[str, list[int]])
     if missed := [name for name in names if name not in sent]:
         why = "no process is there to take it (see `nodectl status`)"
         lines.append(f"{signal} was not sent to {text.listing(missed)}: {why}")
-    return Result(1 if missed else 0, "\n".join(lines), signalled=sent)
+    return Result(code=1 if missed else 0, message="\n".join(lines), signalled=sent)

@@ -8,15 +8,14 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from nodectl.core import events as e
 from nodectl.core import text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.order import StopPlan
-from nodectl.core.orphans import Traced
-from nodectl.core.ray_state import RayState
+from nodectl.core.records import RayState, Traced
 from nodectl.core.reports import UNCONFIRMED, ExitReport, NamedProcess, ProcessEvidence, Report
 from nodectl.core.spec import StopScope
 from nodectl.host.protocol import Entry, Exited, Signalled, Wave
@@ -35,23 +34,23 @@ class Failures(Struct, frozen=True):
 
     count: int = 0
     at: float = 0.0
-    """When the last of them ended, so that one which a new daemon finds again counts once."""
+    """When the last failed probe ended, so that a new daemon does not count it again."""
 
 
 class Master(Struct, frozen=True):
-    """The process that leads a forking service. `core/masters.py` has the rules."""
+    """The process that leads a forking service. `engine/forking.py` has the rules."""
 
     pid: int
     started: int
     rival: int | None = None
-    """Another root. While there is one, this process is only shown as the leader."""
+    """The PID of a second root, if any. `pid` is then shown as the leader, but is no master."""
 
     @property
     def identity(self) -> tuple[int, int]:
         return self.pid, self.started
 
 
-class Vacancy(Struct, frozen=True):
+class MasterExit(Struct, frozen=True):
     """An exit after which a forking service's master must be looked for."""
 
     at: float
@@ -72,23 +71,25 @@ class Run(Struct, frozen=True, omit_defaults=True):
     detached: bool = False
     """The leader has exited and the run goes on, as that of a forking service does."""
     master: Master | None = None
-    """The master that was last found. It is gone if there is a `vacancy`."""
-    vacancy: Vacancy | None = None
+    """The master that was last found. It is gone if there is a `master_exit`."""
+    master_exit: MasterExit | None = field(default=None, name="vacancy")
+    port_was_taken: bool = False
+    """The port of the `ready` probe was in use before the launch, and may still be."""
     notified: bool = False
     """The run has sent READY=1."""
     failures: dict[str, Failures] = {}
     """The failures in a row, by the name of the probe."""
-    hindered: dict[str, str] = {}
-    """Why nodectl could not make the last probe of each name."""
+    skipped: dict[str, str] = field(name="hindered", default_factory=dict)
+    """Why the last probe was skipped, by the name of the probe."""
     matched: dict[str, tuple[int, int]] = {}
     """The identity of the process that each `process` probe last found."""
     dropped: int = 0
-    """Bytes of output that the disk has refused."""
+    """Bytes of output that could not be written to the log."""
 
     holding: str = ""
     """What the drain is waiting for."""
     drained: bool = False
-    """The drain came to its own end, with or without a fault."""
+    """The drain finished, with or without an error, and was not cut off."""
     drain_fault: str | None = None
     terminated: int = 0
     killed_count: int = 0
@@ -96,7 +97,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     requested: tuple[tuple[int, int], ...] = ()
     """Each PID that the last `nodectl signal` reached, with that signal."""
     hook_fault: str | None = None
-    """Why the `after_stop` hook did not do its job."""
+    """Why the `after_stop` hook failed or was skipped."""
     never_ready: str | None = None
     """The last readiness failure of a run that never became ready."""
     quote: tuple[str, ...] = ()
@@ -105,7 +106,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     shared: dict[str, int] = {}
     """The inode of each file of /dev/shm that the run was seen to have open, by its name."""
     traced: tuple[Traced, ...] = ()
-    """The processes that have an owner, or have outlived it."""
+    """The processes that have a known owner in Ray, or are abandoned."""
 
     ray: RayState | None = None
 
@@ -142,7 +143,7 @@ class HelperResult(Struct, frozen=True):
 
 
 def after_entry(run: Run, entry: Entry) -> Run:
-    """Return the record with the next entry of the run's journal taken in."""
+    """Return the record, updated with the next entry of the run's journal."""
     run = replace(run, heard=run.heard + 1)
     match entry["type"]:
         case "launched":
@@ -160,24 +161,21 @@ def after_entry(run: Run, entry: Entry) -> Run:
 
 
 def attributed(run: Run, exited: Exited) -> Exited:
-    """Return the exit, as ours if `nodectl signal` caused it. The journal knows only of stops."""
+    """Return the exit, marked `ours` if `nodectl signal` caused it. The warden cannot tell."""
     requested = (exited["pid"], exited["signal"]) in run.requested
     return {**exited, "ours": True} if requested else exited
 
 
-def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave] | None:
-    """Return who gets the stop signal first, and for how long. None leaves that to the warden."""
+def waves(run: Run, scope: StopScope, plan: StopPlan) -> list[Wave]:
+    """Return the order in which the run's processes get the stop signal, with the deadlines."""
     if scope == "all":
         return [{"members": None, "until": plan.kill_at, "kill": False}]
-    if not (leader := run.master.identity if run.master and not run.master.rival else run.first):
-        return None
-    if scope == "leader-first":
-        return [{"members": [leader], "until": (plan.term_at + plan.kill_at) / 2, "kill": False}]
+    leader = run.master.identity if run.master and not run.master.rival else run.first
+    first: Wave = {"members": [leader] if leader else [], "until": plan.kill_at, "kill": False}
+    if scope == "leader-first" or not leader:
+        return [{**first, "relay": True}]
     # The leader may be a shell that dies at once, and leaves the server to stop its own workers.
-    return [
-        {"members": [leader], "until": plan.kill_at, "kill": False},
-        {"members": None, "roots": True, "until": plan.kill_at, "kill": False},
-    ]
+    return [first, {"members": None, "roots": True, "until": plan.kill_at, "kill": False}]
 
 
 def targets(entry: Signalled) -> list[NamedProcess]:
@@ -188,7 +186,7 @@ def targets(entry: Signalled) -> list[NamedProcess]:
 
 
 def drain_fault(run: Run, ended: Exit | None, command: HelperResult | None) -> str | None:
-    """Return why a drain that has just ended did not do its job, or None if it did.
+    """Return why the drain that has just ended failed or timed out, or None if it succeeded.
 
     `command` is the result of the drain command, if that has ended.
     """

@@ -4,10 +4,10 @@ The rules:
 
 1. A service has at most one run, and leaves it only when its last process is gone.
 2. Nothing is launched unless it is wanted.
-3. Every way of ending takes the same ladder, and the first cause is the one recorded.
-4. The times of a stop only come forward, and a service has one timer.
+3. Every run ends by the same ladder (drain, stop signal, SIGKILL). The first cause is recorded.
+4. The deadlines of a stop can only move earlier, and a service has one timer.
 5. Late and repeated events are normal. One that does not fit is dropped.
-6. A hook's processes are the run's: a stop takes them down the same ladder.
+6. A hook's processes belong to the run, and are stopped in the same way.
 """
 
 import enum
@@ -16,7 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import exits, order, text
+from nodectl.core import exits, order, pacing, text
 from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
 from nodectl.core.order import KILL_WAIT, StopPlan
@@ -62,19 +62,21 @@ class Service(Struct, frozen=True, omit_defaults=True):
     why_not: str = ""
     """Why it is not ready, where the phase does not say."""
     outside: bool = False
-    """Whether `why_not` is a wait for something beyond this node, such as a head."""
+    """Whether `why_not` names a wait for something outside this node, such as a head."""
 
     number: int = 0
     """The number of the current run, or of the last."""
     preparing: bool = False
     unlaunched: bool = False
-    """The run has hooks and no leader, because it is being prepared or has ended in that step."""
+    """Only hooks may be running: the run is being prepared, or ended before its launch."""
     cleaning: bool = False
     """All that is left of the run is its `after_stop` hook."""
     began: float = 0.0
     pid: int | None = None
     exit: Exit | None = None
     stop_plan: StopPlan | None = field(default=None, name="order")
+    needed: bool = False
+    """Its drain began while its dependents still ran, so its stop signal waits for the deadline."""
     steps: dict[str, float] = {}
     survived: bool = False
     """A process of this run has outlasted SIGKILL."""
@@ -83,12 +85,12 @@ class Service(Struct, frozen=True, omit_defaults=True):
 
     last_exit: Exit | None = None
     epoch: str = ""
-    """Changes whenever the service is ready again without its earlier state."""
+    """Changes when the service comes back without its data, which triggers `restart_with`."""
     restarts: int = 0
     streak: int = 0
     """How many runs in a row were too short to reset the backoff."""
-    hindered: int = 0
-    """How many launches in a row failed for nodectl's own trouble. They count as no restarts."""
+    skips: int = field(name="hindered", default=0)
+    """How many launches in a row nodectl lacked the resources for. They are not restarts."""
     successor: ServiceSpec | None = None
     """The spec from a reload, which replaces `spec` when this run is gone."""
     retired: bool = False
@@ -122,6 +124,16 @@ class Service(Struct, frozen=True, omit_defaults=True):
         return self.phase in UP and self.stop_plan is None
 
     @property
+    def in_effect(self) -> bool:
+        """Whether it is wanted, and is serving, done or failed. A restart would run it again."""
+        return self.wanted and (self.serving or self.phase in (Phase.DONE, Phase.FAILED))
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it was removed from the config, and is being stopped."""
+        return self.retired and not self.in_effect
+
+    @property
     def awaits_start(self) -> bool:
         return self.phase is Phase.WAITING and not self.preparing
 
@@ -151,7 +163,7 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
         case e.TimePassed() if service.timer is not None and now >= service.timer:
             return _time_up(service, now)
         case e.Discovered(run) if run.number > service.launched:
-            restarts = service.restarts + (service.phase is Phase.BACKOFF and not service.hindered)
+            restarts = service.restarts + (service.phase is Phase.BACKOFF and not service.skips)
             service = replace(_without_run(service), number=run.number, restarts=restarts)
             service = replace(service, began=now, wanted=True)
             return replace(service, phase=Phase.STARTING, since=now, timer=None, steps={}), []
@@ -162,6 +174,10 @@ def step(service: Service, event: e.ServiceEvent, now: float) -> Step:
             return replace(service, survived=False, timer=timer), effects
         case e.Resumed():
             return _time_the_start(service, now + _ADOPTION_WAIT), _standing_effects(service)
+        case e.Paused(seconds) if service.phase is Phase.STARTING:
+            return _time_the_start(
+                replace(service, since=min(service.since + seconds, now)), now
+            ), []
         case e.Reconfigured(spec) if spec != service.spec:
             return _time_the_start(replace(service, spec=spec), now), []
     return service, []
@@ -179,7 +195,7 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
             service = replace(service, preparing=False, unlaunched=True, began=now)
             return _after_last_process(service, ended, now)
         case e.LeaderFound(pid=pid) if service.live:
-            return replace(service, pid=pid, hindered=0), []
+            return replace(service, pid=pid, skips=0), []
         case e.LeaderReplaced(pid=pid, exit=ended) if service.live:
             restarts = service.restarts + (ended.kind is not Kind.ASKED)
             return replace(service, pid=pid, last_exit=ended, restarts=restarts), []
@@ -190,7 +206,7 @@ def _step_run(service: Service, event: e.RunEvent, now: float) -> Step:
         case e.Ended(exit=ended):
             return _sweep(service, ended, now)
         case e.Drained() if service.stop_plan and service.phase is Phase.DRAINING:
-            return _terminate(service, service.stop_plan, now)
+            return (service, []) if service.needed else _terminate(service, service.stop_plan, now)
         case e.Emptied() if service.live and not service.cleaning:
             ended = service.exit or Exit(Kind.LOST, "ended unseen")
             return _after_last_process(service, ended, now)
@@ -218,7 +234,7 @@ def _steps(service: Service, now: float) -> dict[str, float]:
 
 
 def _time_the_start(service: Service, earliest: float) -> Service:
-    """Set the timer of a run that has yet to become ready."""
+    """Set the `start_timeout` timer of a run that is starting, to `earliest` at the soonest."""
     if service.phase is not Phase.STARTING or service.stop_plan:
         return service
     timeout = service.spec.start_timeout
@@ -230,10 +246,11 @@ def _want(service: Service, now: float) -> Service:
         return service
     if service.live or service.phase is Phase.WAITING or service.ready:
         return replace(service, wanted=True, again=service.stop_plan is not None)
+    service = replace(service, spec=service.successor or service.spec, successor=None)
     return _enter(replace(service, wanted=True, streak=0), Phase.WAITING, now)
 
 
-# The ladder
+# The stop ladder: drain, stop signal, SIGKILL
 
 
 def _stop(service: Service, plan: StopPlan, cause: Exit, now: float) -> Step:
@@ -252,7 +269,9 @@ def _stop(service: Service, plan: StopPlan, cause: Exit, now: float) -> Step:
         return _terminate(service, plan, now)
     if service.phase is Phase.DRAINING and (now >= plan.term_at or not plan.drain_for):
         return _terminate(service, plan, now)
-    return replace(service, timer=plan.term_at), [e.ArmDeadlines(service.run, plan)]
+    may_drain = service.phase is Phase.RUNNING and plan.drain_for and plan.drain_at
+    timer = min(plan.drain_at or plan.term_at, plan.term_at) if may_drain else plan.term_at
+    return replace(service, timer=timer), [e.ArmDeadlines(service.run, plan)]
 
 
 def _sweep(service: Service, ended: Exit, now: float) -> Step:
@@ -297,13 +316,15 @@ def _brought_forward(plan: StopPlan, term_at: float) -> StopPlan:
 
 def _time_up(service: Service, now: float) -> Step:
     if service.phase is Phase.BACKOFF:
-        restarts = service.restarts + (not service.hindered)
+        restarts = service.restarts + (not service.skips)
         return _enter(replace(service, restarts=restarts), Phase.WAITING, now), []
     if service.phase is Phase.KILLING and service.exit:
         report = e.Report(service.run, service.exit, _steps(service, now), survived=True)
         return replace(service, survived=True, timer=None), [report]
     if service.phase is Phase.CLEANING:
         return _kill(service, now)
+    if service.stop_plan and service.phase is Phase.RUNNING:
+        return _begin_ladder(replace(service, needed=True), service.stop_plan, now)
     if service.stop_plan:
         return _terminate(service, service.stop_plan, now)
     awaited = "had not finished" if service.spec.type == "oneshot" else "was not ready"
@@ -314,7 +335,7 @@ def _time_up(service: Service, now: float) -> Step:
 
 
 def _standing_effects(service: Service) -> list[e.Effect]:
-    """Return the effects that are under way in this state, which a new daemon must take up."""
+    """Return the effects that are in progress in this state, which a new daemon must resume."""
     run, plan = service.run, service.stop_plan
     if service.preparing:
         return [e.Prepare(run)]
@@ -361,6 +382,7 @@ def _without_run(service: Service) -> Service:
         pid=None,
         exit=None,
         stop_plan=None,
+        needed=False,
         ready=False,
         why_not="",
         survived=False,
@@ -369,7 +391,7 @@ def _without_run(service: Service) -> Service:
 
 
 def _close_run(service: Service, ended: Exit, now: float) -> Step:
-    if ended.hindered and service.wanted:
+    if ended.skipped and service.wanted:
         return _retry(service, ended.cause, now), [e.Abandon(service.run)]
     report = e.Report(service.run, ended, _steps(service, now))
     again = service.again
@@ -377,18 +399,18 @@ def _close_run(service: Service, ended: Exit, now: float) -> Step:
     lasted = now - service.began - sum(report.steps.values())
     streak = 0 if lasted > service.spec.backoff.reset else service.streak + 1
     service = replace(_without_run(service), last_exit=ended, streak=0 if again else streak)
-    return replace(_decide(service, ended, again, now), steps={}, hindered=0), [report]
+    return replace(_decide(service, ended, again, now), steps={}, skips=0), [report]
 
 
 def _retry(service: Service, why: str, now: float) -> Service:
-    """Launch again soon, whatever the policy. A run that nodectl could not launch has no exit."""
-    wait = min(_FIRST_RETRY * 2.0 ** min(service.hindered, 64), _LONGEST_RETRY)
+    """Retry a skipped launch soon, whatever the restart policy. No exit is recorded."""
+    wait = pacing.backoff(_FIRST_RETRY, _LONGEST_RETRY, service.skips)
     service = _enter(_without_run(service), Phase.BACKOFF, now, now + wait)
-    return replace(service, hindered=service.hindered + 1, why_not=f"nodectl {why}", steps={})
+    return replace(service, skips=service.skips + 1, why_not=f"nodectl {why}", steps={})
 
 
 def _decide(service: Service, ended: Exit, again: bool, now: float) -> Service:
-    """Choose what follows a run: a restart, a backoff or rest."""
+    """Choose what follows a run: a restart, a backoff, or the phase stopped, done or failed."""
     spec = service.spec
     if not service.wanted:
         return _enter(service, Phase.STOPPED, now)

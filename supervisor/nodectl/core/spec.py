@@ -1,8 +1,10 @@
 """What a node is to run, with every default filled in and every variable expanded."""
 
+import re
+from collections.abc import Mapping
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 ProbeKind = Literal["http", "tcp", "grpc", "exec", "process", "notify"]
 ServiceType = Literal["simple", "oneshot", "forking"]
@@ -12,6 +14,15 @@ Interrupt = Literal["auto", "preempt", "workers-first"]
 Orphans = Literal["warn", "keep", "stop"]
 Containment = Literal["auto", "cgroup", "keeper"]
 Provider = Literal["aws", "gcp", "azure"]
+
+_FOR_ANY_USER = (
+    "PATH|LD_LIBRARY_PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ|PYTHONUNBUFFERED|CUDA_DEVICE_ORDER"
+    "|[A-Z_]+_VISIBLE_(DEVICES|CORES|CHIPS|MODULES)"
+)
+"""The variables that a service with `user` inherits. `*_VISIBLE_*` confines it to some GPUs."""
+_FOR_RAY = rf"{_FOR_ANY_USER}|RAY_\w+|TMPDIR|KUBERNETES_SERVICE_\w+"
+_FILES_FOR_RAY = 65536
+"""The descriptor limit that Ray's manual asks for. GCS and raylet use several for each worker."""
 
 
 class Timing(Struct, frozen=True):
@@ -33,10 +44,18 @@ class Stop(Struct, frozen=True):
     drain: tuple[str, ...] = ()
     drain_timeout: float = 30.0
     scope: StopScope = "leader-first"
-    # These are Ray's alone.
+    # Only Ray uses the next three.
     interrupt: Interrupt = "auto"
     ignore_actors: tuple[str, ...] = ()
     wait_for_objects: bool = True
+    pinned: bool = False
+    """The config sets `timeout` or `drain_timeout` explicitly, but to the default value."""
+
+    @property
+    def has_times(self) -> bool:
+        """Whether the config sets `timeout` or `drain_timeout`."""
+        times, default = (self.timeout, self.drain_timeout), Stop()
+        return self.pinned or times != (default.timeout, default.drain_timeout)
 
 
 class Hooks(Struct, frozen=True):
@@ -72,9 +91,19 @@ class RaySpec(Struct, frozen=True):
     address: str | None = None
     """The head to join. Without one, this node is the head."""
     private: bool = False
-    """The head of a bare `start`: on loopback, at any free port."""
+    """A head started with neither `--head` nor `--address`: on loopback, at any free port."""
     watch: Timing = Timing(interval=2.0, timeout=5.0, failures=6)
+    watch_is_set: bool = False
+    """The config has a `live` table, so `watch` also sets the timeout for a deadlock."""
     retention: float | None = None
+    uses_redis: bool = False
+    """Its GCS stores its tables in Redis, and exits when it loses that connection."""
+    durable: bool | str = False
+    """True if the GCS keeps its tables in the state folder, or the path of another folder."""
+    interface: str | None = None
+    """The network interface whose address is the node's."""
+    blocks: bool = False
+    """`restart` is "never" only because of `--block`, so all but the raylet are still healed."""
 
 
 class ServiceSpec(Struct, frozen=True, omit_defaults=True):
@@ -102,6 +131,8 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
     """How long a run must have lived before it can be ready."""
     live: Probe | None = None
     ray: RaySpec | None = None
+    named_ray: bool = False
+    """The config names Ray's `executable`. Otherwise nodectl has found it."""
     after: tuple[str, ...] = ()
     restart_with: tuple[str, ...] = ()
     """Each of these is in `after` too."""
@@ -118,23 +149,52 @@ class ServiceSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def table(self) -> str:
-        """Where the config describes it."""
+        """The name of its table in the config, such as `services.api`."""
         return self.group if self.ray else f"services.{self.group}"
 
     @property
     def drains(self) -> bool:
         return bool(self.stop.drain) or self.ray is not None
 
-    def differences(self, other: "ServiceSpec") -> list[str]:
-        theirs = structs.asdict(other)
-        return [key for key, value in structs.asdict(self).items() if value != theirs[key]]
+    def soft_file_limit(self, soft: int, hard: int) -> int:
+        """Return its soft limit on descriptors, given the node's limits. `limits` overrides it."""
+        return max(soft, min(hard, _FILES_FOR_RAY)) if self.ray else soft
 
+    @property
+    def notifies(self) -> bool:
+        """Whether it gets a NOTIFY_SOCKET."""
+        return any(probe and probe.kind == "notify" for probe in (self.ready, self.live))
 
-POLICY = frozenset(
-    {"after", "essential", "required", "restart", "restart_with", "backoff", "stop"}
-    | {"hooks", "start_timeout", "autostart", "orphans", "orphan_grace"}
-)
-"""The fields that a reload can change without a restart."""
+    @property
+    def watchdog(self) -> float | None:
+        """The watchdog interval in seconds, which the service gets as WATCHDOG_USEC."""
+        return self.live.timing.interval if self.live and self.live.kind == "notify" else None
+
+    @property
+    def commands(self) -> dict[str, tuple[str, ...]]:
+        """Each command that is run for it, by its key in the config."""
+        probes = {"ready.exec": self.ready, "live.exec": self.live}
+        found = {
+            "command": self.command,
+            **{key: p.target for key, p in probes.items() if p and p.kind == "exec"},
+            "stop.drain": self.stop.drain,
+            "hooks.before_start": self.hooks.before_start,
+            "hooks.after_stop": self.hooks.after_stop,
+        }
+        return {key: argv for key, argv in found.items() if argv}
+
+    def inherited(self, env: Mapping[str, str], uid: int) -> dict[str, str]:
+        """Return what this service gets of the environment of a node that runs as `uid`.
+
+        A service of another user gets only a few harmless variables, and those that its commands
+        name. Without the latter, `rm -r "$CACHE"/*` would become `rm -r /*`.
+        """
+        if not self.user or self.user.uid == uid:
+            return dict(env)
+        words = " ".join(word for argv in self.commands.values() for word in argv)
+        named = set(re.findall(r"\$\{?(\w+)", words))
+        allowed = re.compile(_FOR_RAY if self.ray else _FOR_ANY_USER)
+        return {name: env[name] for name in env if name in named or allowed.fullmatch(name)}
 
 
 class OnEvent(Struct, frozen=True):
@@ -179,7 +239,7 @@ class Sources(Struct, frozen=True):
 
 
 class Invocation(Struct, frozen=True):
-    """What was typed, and where. A node keeps it, to read its config the same way again."""
+    """The command line, folder and environment of a start, kept so that a reload can use them."""
 
     name: str
     config: str | None
@@ -193,5 +253,15 @@ class Invocation(Struct, frozen=True):
     ray: str | None = None
     """The `ray` command that the shim stood in for."""
     link: str | None = None
-    """The start of `config` that came from the shell's name for the current folder, if a symlink
-    is in it. It is resolved each time that the config is read."""
+    """The prefix of `config` that came from $PWD, if it has a symlink in it. It is resolved again
+    each time that the config is read."""
+    found: bool = False
+    """The config was found, not named by the user, so its owner is checked at each read."""
+    durable: bool = False
+
+    @property
+    def typed(self) -> list[str]:
+        """The arguments for `nodectl start` that would start the same node from any folder."""
+        options = {"config": self.config, "http": self.http, "grpc": self.grpc}
+        words = [f"--{key}={value}" for key, value in options.items() if value]
+        return [*words, *["--durable"] * self.durable, *self.ray_words]

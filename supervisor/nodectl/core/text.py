@@ -1,4 +1,4 @@
-"""Words for people: durations, sizes, signals, and other programs' text made safe to show."""
+"""Durations, sizes, signals and names, as people read and write them."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ import shlex
 import signal
 from collections.abc import Iterable, Sequence
 
-# Every pattern begins only at the start of a word and never gives back what a value took, which
+# Every pattern matches only at the start of a word, and is possessive (never backtracks), which
 # keeps the time linear. A quote that is not closed runs to the end: the text may have been cut.
 _START = r"(?<![\w.-])"
 _SECRET = (
@@ -29,6 +29,12 @@ _SECRETS_IN_TEXT = (
     r"(://[^\s/:@]*+:)[^\s/]+(?=@)",
     r"(https?://)[\w-]{20,}+(?=@)",
 )
+OF_A_SESSION = (
+    r"_.*|(OLD)?PWD|SHLVL|SHELL|HOME|USER|LOGNAME|MAIL|PATH|HOSTNAME|LANG|LINES|COLUMNS|DISPLAY"
+    r"|PS\d|STY|WINDOW|EDITOR|VISUAL|.*PAGER|.*COLORS?|.*TERM(_.*)?|INVOCATION_ID|JOURNAL_STREAM"
+    r"|(LC_|SSH_|SUDO_|XDG_|DBUS_|TMUX|LESS|HIST|MOTD_|VSCODE_|CONDA_|VIRTUAL_ENV|NODECTL_).*"
+)
+"""The variables that differ from one shell to the next without anybody's having set them."""
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -43,6 +49,11 @@ def mask(text: str) -> str:
     for pattern in _SECRETS_IN_TEXT:
         text = _compiled(pattern).sub(r"\1***", text)
     return text
+
+
+def is_secret(name: str) -> bool:
+    """Whether a variable of this name holds a password, a token or a key."""
+    return bool(_compiled(rf"{_SECRET}|(?:.*_)?key").fullmatch(name))
 
 
 def printable(text: str) -> str:
@@ -126,3 +137,94 @@ def counted(count: int, noun: str) -> str:
 
 def listing(items: Sequence[str], most: int = 5) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+_NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_DURATION_PART = re.compile(rf"{_NUMBER}\s*+({'|'.join(_SECONDS)})(?![a-z])\s*+")
+_HOST = re.compile(
+    r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)?|\[[\da-fA-F:.]+(?:%[\w.-]+)?\]", re.ASCII
+)
+_SIZE = re.compile(rf"{_NUMBER}\s*+(?:([kmgt])(i?))?(b?)")
+_NAME = re.compile(r"\w[\w-]*")
+_LONGEST = 3650 * 86400
+_LONGEST_NAME = 48
+
+
+def _shown(value: object) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+
+
+def parse_duration(value: object) -> float:
+    text = str(value).strip().lower()
+    if re.match(rf"\s*{_NUMBER}\s*M(?![A-Za-z])", str(value)):
+        raise ValueError(f'{_shown(value)} may be months or minutes (write "90d" or "3min")')
+    if isinstance(value, float):
+        seconds = float(value)
+    elif re.fullmatch(_NUMBER, text):
+        seconds = float(text)
+    elif re.fullmatch(f"(?:{_DURATION_PART.pattern})+", text):
+        seconds = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(text))
+    else:
+        seconds = -1
+    if not 0 <= seconds <= _LONGEST:
+        raise ValueError(f'{_shown(value)} is not a duration (write 10, "500ms", "30s" or "2m")')
+    return seconds
+
+
+def parse_size(value: object) -> int:
+    count = -1.0
+    if isinstance(value, float):
+        count = value
+    elif match := _SIZE.fullmatch(str(value).strip().lower()):
+        number, prefix, binary, suffix = match.groups()
+        base = 1000 if suffix and not binary else 1024  # A bare "2G" is binary, as for systemd.
+        count = float(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    if not 0 <= count < 1 << 63:
+        raise ValueError(f'{_shown(value)} is not a size (write bytes, "512MiB" or "2GiB")')
+    return int(count)
+
+
+def parse_signal(value: object) -> int:
+    text = str(value).strip().upper()
+    try:
+        found = (
+            signal.Signals(int(text))
+            if text.isdigit()
+            else signal.Signals[f"SIG{text.removeprefix('SIG')}"]
+        )
+    except (KeyError, ValueError):
+        raise ValueError(f'{_shown(value)} is not a signal (write "TERM" or "INT")') from None
+    return int(found)
+
+
+def parse_address(value: object, default_host: str = "127.0.0.1") -> tuple[str, int]:
+    host, _, port = str(value).strip().rpartition(":")
+    if not (re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host)):
+        form = "[IPV6]:PORT" if ":" in host and "/" not in host else "HOST:PORT"
+        raise ValueError(f'{_shown(value)} is not an address (write "{form}")')
+    return host.strip("[]") or default_host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_name(value: str) -> str:
+    """Check a node's or a service's name, which becomes part of paths and socket addresses."""
+    if not _NAME.fullmatch(value) or len(value.encode()) > _LONGEST_NAME:
+        raise ValueError(
+            f"{value!r} is not a valid name"
+            f' (use up to {_LONGEST_NAME} letters, digits, "_" and "-")'
+        )
+    return value

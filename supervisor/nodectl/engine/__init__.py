@@ -1,1 +1,1 @@
-"""The one owner of a node's mutable state: events in, effects out. It knows nothing of Ray."""
+"""Holds a node's mutable state, feeds events to the core, and carries out the core's effects."""

@@ -12,25 +12,24 @@ from nodectl.core import events as e
 from nodectl.core import node as core
 from nodectl.core.ids import RunId
 from nodectl.core.order import StopRequest
-from nodectl.engine import hooks
 from nodectl.engine.engine import Engine
-from nodectl.engine.recorder import NODE_STARTED
+from nodectl.engine.runner import catch_up_on_hook
 from nodectl.engine.tasks import Changes
-from nodectl.host import procfs
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
-from nodectl.host.trees import Horizon, Table
+from nodectl.host.trees import ScanCutoff, Table
+from nodectl.linux import fs, procfs
 from nodectl.store import logs
 from nodectl.store import state as stored
-from nodectl.store.history import Event
+from nodectl.store.history import Event, NodeStart
 from nodectl.store.state import Launch, State
 
-_PATIENCE = 0.5
+_JOURNAL_TIMEOUT = 0.5
 """How long to wait for one more journal. A frozen keeper must not hold up the others."""
 
 
 class UnrecordableError(Exception):
-    """A new node cannot store that it has begun, and so starts nothing."""
+    """A new node cannot create any file in its state folder, and so starts nothing."""
 
 
 def load_state(handover: Handover, complain: Callable[[str], None]) -> tuple[State, bool]:
@@ -63,11 +62,12 @@ async def take_over(
     if hello["replaced"]:
         engine.recorder.warn(f"the daemon {hello['replaced']} and was replaced")
     else:
-        did = NODE_STARTED if is_new and not handover["stop"] else "took over the node"
-        engine.recorder.add(Event("node", None, f"nodectl {version} {did}"))
+        start = NodeStart(is_new and not handover["stop"])
+        did = "started" if start.new else "took over"
+        engine.recorder.add(Event("node", None, f"nodectl {version} {did} the node", None, start))
     known = sorted(filter(None, map(RunId.parse, names)))
     later = _discover(engine, [run for run in known if not run.helper])
-    # Before the journals are read, so that the stop's report has every run that ends from here on.
+    # Post this before reading the journals, so that the stop reports every run that they end.
     if handover["stop"]:
         engine.post(e.ShutdownAsked(msgspec.convert(handover["stop"], StopRequest)))
     for name in hello["signals"]:
@@ -81,21 +81,21 @@ async def take_over(
     if not engine.storage.save() and is_new and not (known or handover["stop"]):
         _require_inodes(engine)
     engine.resume()
-    engine.recorder.stop_skipping_soon()
+    engine.recorder.expire_recalled_events()
 
 
 def _require_inodes(engine: Engine) -> None:
-    """With no file at all to show for it, a node that lost its launcher could never be swept."""
+    """Raise if no inode is free: with no file, a node that lost its launcher cannot be swept."""
     disk = engine.disk.attempt(lambda: os.statvfs(engine.folder.path), None)
     if disk and disk.f_files and not disk.f_ffree:
         raise UnrecordableError(f"the disk of {engine.folder.path} has no free inode")
 
 
 def _unrecorded(engine: Engine) -> list[RunId]:
-    """Return, by their processes' markers, the runs that began while nothing could be stored."""
+    """Return the runs that began while nothing could be stored, found by their NODECTL_RUN."""
     launch, services = engine.state.launch, engine.node.services
-    since = Horizon(int(launch.began * os.sysconf("SC_CLK_TCK")), set())
-    with procfs.patience():
+    since = ScanCutoff(int(launch.began * procfs.TICKS_PER_SECOND), set())
+    with fs.retrying_in_shortage():
         marks = [mark.partition(":") for mark in Table(lambda: since).marked]
     runs = filter(None, (RunId.parse(run) for token, _, run in marks if token == launch.token))
     launched = {name: service.launched for name, service in services.items()}
@@ -128,7 +128,7 @@ async def _replay_journals(engine: Engine, known: list[RunId], later: list[RunId
     replayed = await _replay_runs(engine)
     while later:
         waiting = _discover(engine, later)
-        # If none could be taken in, the earlier runs have frozen keepers or have lost journals.
+        # No progress means that the earlier runs have frozen keepers or have lost their journals.
         later = waiting if waiting != later else _discover(engine, later, at_once=True)
         replayed |= await _replay_runs(engine)
     current = {runner.run for runner in engine.runners.values()}
@@ -151,15 +151,15 @@ async def _replay_runs(engine: Engine) -> set[RunId]:
         lambda: sum(not r.caught_up and engine.runners.get(r.run.service) is r for r in fresh),
     )
     for runner in list(engine.runners.values()):
-        hooks.catch_up(runner.context)
+        catch_up_on_hook(runner.context)
     return {runner.run for runner in fresh}
 
 
 async def _count_down(changes: Changes, left: Callable[[], int]) -> None:
-    """Wait until no journal is left to read, or none has been finished for a while."""
+    """Wait until every journal is read, or until none has finished for `_JOURNAL_TIMEOUT`."""
 
     async def falls_below(count: int) -> bool:
-        return await changes.until(lambda: left() < count, _PATIENCE)
+        return await changes.until(lambda: left() < count, _JOURNAL_TIMEOUT)
 
     while (count := left()) and await falls_below(count):
         pass

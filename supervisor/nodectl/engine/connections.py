@@ -6,20 +6,20 @@ import itertools
 import json
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
 from typing import Any, TypeVar
 
-from nodectl.engine.disk import Disk
-from nodectl.host import folder as sockets
+from nodectl.engine.storage import Disk
 from nodectl.host import protocol
-from nodectl.host.channel import Post
+from nodectl.host.loop import FdChannel
 from nodectl.host.protocol import (
-    FromKeeper,
     FromLauncher,
     FromWarden,
     Hello,
     Lost,
+    RunRequest,
+    RunUpdate,
     Spawn,
-    ToKeeper,
     ToLauncher,
     ToWarden,
 )
@@ -58,7 +58,7 @@ class LauncherConnection:
             sock=socket.socket(fileno=fds["launcher"])
         )
         hello = json.loads(await reader.readline())
-        return cls(reader, writer, hello, WardenConnection(fds.get("warden")))
+        return cls(reader, writer, hello, WardenConnection(fds["warden"]))
 
     def send(self, message: ToLauncher) -> None:
         if not self._writer.is_closing():
@@ -66,7 +66,7 @@ class LauncherConnection:
 
     async def serve(
         self,
-        on_signal: Callable[[str], None],
+        on_signal: Callable[[str, float | None], None],
         pass_on: Callable[[int], None],
         warn: Callable[[str], None],
     ) -> None:
@@ -74,7 +74,7 @@ class LauncherConnection:
         message: FromLauncher
         async for message in _lines(self._reader):
             if message["type"] == "signal":
-                on_signal(message["name"])
+                on_signal(message["name"], message.get("grace"))
             elif message["type"] == "pass_on":
                 pass_on(message["signal"])
             elif message["type"] == "warden":
@@ -89,16 +89,16 @@ class LauncherConnection:
 
 
 class WardenConnection:
-    """One connection for all runs. What a dead warden may have missed is repeated to the next."""
+    """One connection to the warden for all runs. Pending requests are resent to a new warden."""
 
-    def __init__(self, door: int | None) -> None:
+    def __init__(self, connect_fd: int) -> None:
         self.pid: int | None = None
-        self._door = door and Post(socket.socket(fileno=door))
+        self._connect_socket = FdChannel(socket.socket(fileno=connect_fd))
         self._runs: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
         self._task: asyncio.Task[None] | None = None
-        self._attached: dict[str, KeeperConnection] = {}
+        self._attached: dict[str, RunConnection] = {}
         self._forgetting: set[str] = set()
         self._all_forgotten = asyncio.Event()
 
@@ -115,7 +115,7 @@ class WardenConnection:
         self._task = asyncio.get_running_loop().create_task(self._serve())
 
     async def _serve(self) -> None:
-        # A warden with no free descriptor drops the connection without a word.
+        # A warden with no free descriptor closes the connection without sending anything.
         while not await self._converse():
             await asyncio.sleep(_RETRY_AFTER)
 
@@ -123,7 +123,7 @@ class WardenConnection:
         """Handle one connection until it ends. Return whether the warden said anything."""
         heard = False
         reader, writer = await asyncio.open_unix_connection(
-            sock=await self._knock(), limit=_LONGEST_LINE
+            sock=await self._new_socket(), limit=_LONGEST_LINE
         )
         self._writer = writer
         self._unsent.clear()
@@ -136,18 +136,17 @@ class WardenConnection:
             async for message in _lines(reader):
                 heard = True
                 self._take(message)
-                if next(turn) == _MESSAGES_PER_TURN - 1:  # Polls and heartbeats must get a turn.
+                if next(turn) == _MESSAGES_PER_TURN - 1:  # Let polls and heartbeats run.
                     await asyncio.sleep(0)
         return heard
 
-    async def _knock(self) -> socket.socket:
+    async def _new_socket(self) -> socket.socket:
         """Make a connection, and send its other end to the warden."""
-        assert self._door
         while True:
             with contextlib.suppress(OSError):  # Such as a lack of descriptors.
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    self._door.send({}, [theirs.fileno()])
+                    self._connect_socket.send({}, [theirs.fileno()])
                 return ours
             await asyncio.sleep(_RETRY_AFTER)
 
@@ -177,20 +176,20 @@ class WardenConnection:
             self._writer.write(b"".join(self._unsent))
         self._unsent.clear()
 
-    def attach(self, connection: "KeeperConnection") -> None:
+    def attach(self, connection: "RunConnection") -> None:
         self._attached[connection.run] = connection
         self._introduce(connection)
 
-    def detach(self, connection: "KeeperConnection") -> None:
+    def detach(self, connection: "RunConnection") -> None:
         if self._attached.get(connection.run) is connection:
             del self._attached[connection.run]
 
-    def tell(self, connection: "KeeperConnection", message: ToKeeper) -> None:
+    def tell(self, connection: "RunConnection", message: RunRequest) -> None:
         if self._attached.get(run := connection.run) is connection and run not in self._forgetting:
             self.send({"type": "to", "run": run, "message": message})
 
-    def _introduce(self, connection: "KeeperConnection") -> None:
-        # A helper's name is used again. Its next life waits until the last one is forgotten.
+    def _introduce(self, connection: "RunConnection") -> None:
+        # Helper names are reused, so wait until the warden has forgotten the previous helper.
         if connection.run not in self._forgetting:
             self.send({"type": "attach", "run": connection.run, "spawn": connection.request})
             for message in connection.standing.values():
@@ -209,41 +208,39 @@ class WardenConnection:
                 await asyncio.wait_for(self._all_forgotten.wait(), _FORGET_WITHIN)
 
 
-class KeeperConnection:
-    """The messages to and from one run: through the warden, or to a keeper of protocol 1."""
+class RunConnection:
+    """The messages to and from one run, through the warden."""
 
     def __init__(
         self, warden: WardenConnection, disk: Disk, run: str, complain: Callable[[str], None]
     ) -> None:
         self.run = run
         self.request: Spawn | None = None
-        """The launch that has been asked for, until the warden has said something of it."""
-        self.standing: dict[str, ToKeeper] = {}
+        """The launch request, kept for resending until the warden's first message on this run."""
+        self.standing: dict[str, RunRequest] = {}
         self._warden = warden
         self._disk = disk
         self._complain = complain
-        self._inbox: asyncio.Queue[FromKeeper | Lost] | None = None
-        self._writer: asyncio.StreamWriter | None = None
+        self._inbox: asyncio.Queue[RunUpdate | Lost] | None = None
 
     def spawn(self, request: Spawn | None) -> None:
         self.request, self._inbox = request, asyncio.Queue()
         self._warden.attach(self)
 
-    def send(self, message: ToKeeper) -> None:
+    def send(self, message: RunRequest) -> None:
         """Send now. The last message of each type is also sent on every later connection."""
         self.standing[message["type"]] = message
         self._warden.tell(self, message)
-        self._write(message)
 
-    def take(self, message: FromKeeper | Lost) -> None:
+    def take(self, message: RunUpdate | Lost) -> None:
         self.request = None
         if self._inbox:
             self._inbox.put_nowait(message)
 
-    async def messages(self) -> AsyncGenerator[FromKeeper, None]:
-        """Yield the run's journal from its start, and other news, until its keeper is gone.
+    async def messages(self) -> AsyncGenerator[RunUpdate, None]:
+        """Yield the run's journal from its start, and other updates, until its keeper is gone.
 
-        A new warden begins the journal again.
+        After the warden is replaced, the journal is yielded from its start again.
         """
         if not self._inbox:
             self.spawn(None)
@@ -257,40 +254,16 @@ class KeeperConnection:
             self._inbox = None
             self._warden.detach(self)
         if message.get("unknown"):
-            async with contextlib.aclosing(self._from_folder()) as messages:
-                async for stored in messages:
-                    yield stored
-
-    async def _from_folder(self) -> AsyncGenerator[FromKeeper, None]:
-        journalled = 0
-        folder, complaints = self._disk.folder, list[str]()
-        if connection := await self._read(lambda: sockets.connect(folder.keeper_socket(self.run))):
-            reader, self._writer = await asyncio.open_unix_connection(
-                sock=connection, limit=_LONGEST_LINE
-            )
-            with contextlib.closing(self._writer):
-                for standing in self.standing.values():
-                    self._write(standing)
-                async for message in _lines(reader):
-                    journalled += "at" in message
-                    yield message
-                    if message["type"] == "ended":
-                        self._write({"type": "taken"})
-                        with contextlib.suppress(ConnectionError):
-                            await reader.read()  # Wait for the keeper's own exit.
-                        return
-        entries = await self._read(lambda: journals.load(folder, self.run, complaints.append))
-        for complaint in complaints:
-            self._complain(complaint)
-        for entry in entries[journalled:]:
-            yield entry
-
-    def _write(self, message: ToKeeper) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(protocol.encode(message))
+            complaints: list[str] = []
+            load = partial(journals.load, self._disk.folder, self.run, complaints.append)
+            entries = await self._read(load)
+            for complaint in complaints:
+                self._complain(complaint)
+            for entry in entries:
+                yield entry
 
     async def _read(self, work: Callable[[], T]) -> T:
-        """Try until the state folder answers. A disk that hangs is no proof that a run is gone."""
+        """Retry `work` until the disk answers. A hung disk is no proof that a run is gone."""
         while True:
             with contextlib.suppress(OSError):  # Such as a lack of descriptors.
                 if found := self._disk.attempt(lambda: [work()], None):

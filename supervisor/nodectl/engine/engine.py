@@ -1,7 +1,8 @@
-"""One mailbox: every event goes through the core, and every effect to the runner of its run."""
+"""Passes each event through the core, in order, and each effect to the runner of its run."""
 
 import asyncio
 import collections
+import math
 import time
 from collections.abc import Callable
 
@@ -11,38 +12,38 @@ from nodectl.core import node as core
 from nodectl.core.ids import RunId
 from nodectl.core.service import Service
 from nodectl.core.spec import ServiceSpec
+from nodectl.engine.backend import Backend
 from nodectl.engine.connections import LauncherConnection
-from nodectl.engine.context import Shared
-from nodectl.engine.disk import Disk
-from nodectl.engine.driver import Driver, RunContext
-from nodectl.engine.helpers import Helpers
-from nodectl.engine.keepers import Keepers
-from nodectl.engine.observers import Observers
-from nodectl.engine.recorder import Recorder, request_event
+from nodectl.engine.context import Context, Shared
+from nodectl.engine.keepers import Helpers, Keepers
+from nodectl.engine.observer import Observers
 from nodectl.engine.runner import Runner
-from nodectl.engine.storage import Storage
-from nodectl.engine.tasks import Changes, Tasks
+from nodectl.engine.stacks import Dumper
+from nodectl.engine.storage import Disk, Recorder, Storage, request_event
+from nodectl.engine.tasks import Changes, Pauses, Tasks
 from nodectl.host.folder import Folder
 from nodectl.host.protocol import Handover
 from nodectl.store.state import State
 
+_RECHECK_AFTER = 1.0
+
 
 class Engine:
-    """Until `resume` is called, it takes in events, but launches, probes and signals nothing."""
+    """Runs the core. Until `resume`, it takes events but launches, probes and signals nothing."""
 
     def __init__(
         self,
         state: State,
         launcher: LauncherConnection,
         handover: Handover,
-        make_driver: Callable[[RunContext], Driver],
+        make_backend: Callable[[Context], Backend],
     ) -> None:
         self.state = state
         self.launcher = launcher
         self.folder = Folder(handover["folder"])
         self.tasks = Tasks()
         self.changes = Changes()
-        """Announces every change of what others can see of the node."""
+        """Announces every change that could show in the node's status."""
         self.disk = Disk(self.folder, self.changes.announce)
         self.recorder = Recorder(self.folder.events, state, self.disk)
         self.storage = Storage(self.folder.node, state, self.recorder, self.disk)
@@ -51,6 +52,7 @@ class Engine:
         self.helpers = Helpers(self.keepers, self.tasks)
         self.runners: dict[str, Runner] = {}
         """By service."""
+        self.pauses = Pauses(lambda seconds: self.post(e.Paused(seconds)))
         self._shared = Shared(
             self.storage,
             self.recorder,
@@ -62,8 +64,16 @@ class Engine:
             self._exports_for,
             self.observers.on_output,
             self.observers.before_launch,
+            self.pauses,
+            Dumper(self.helpers, state.launch.invocation.env),
         )
-        self._make_driver = make_driver
+        self.told_ready = False
+        """Whether this daemon has sent READY=1 to systemd."""
+        self.flushing = False
+        """Whether `nodectl run` still has output to write to the console."""
+        self.deadline = math.inf
+        """When a stop that was asked for must be over."""
+        self._make_backend = make_backend
         self._mailbox: collections.deque[e.NodeEvent] = collections.deque()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self.resumed = False
@@ -72,26 +82,40 @@ class Engine:
     def node(self) -> core.Node:
         return self.state.node
 
+    @property
+    def is_done(self) -> bool:
+        return self.node.over and not self.flushing
+
     def resume(self) -> None:
         self.resumed = True
         for service in self.node.services.values():
             self._arm(service)
-        if self.node.shutdown:
-            self._announce_shutdown()
+        if shutdown := self.node.shutdown:
+            self.announce_shutdown()
+            if not shutdown.culprit:
+                self._limit_stop(shutdown.request, shutdown.began)
         self.post(e.Resumed())
         for runner in self.runners.values():
             runner.allow_probes()
         self.tell_budget()
 
     def tell_budget(self) -> None:
-        specs = [service.spec for service in self.node.services.values()]
-        self.launcher.send({"type": "budget", "seconds": order.longest_stop(specs)})
+        self.launcher.send({"type": "budget", "seconds": self._longest_stop()})
+
+    def _longest_stop(self) -> float:
+        return order.longest_stop([service.spec for service in self.node.services.values()])
+
+    def _limit_stop(self, request: order.StopRequest, began: float) -> None:
+        if request.grace is not None:
+            self.deadline = min(self.deadline, began + request.grace)
+        elif self.deadline == math.inf:
+            self.deadline = began + self._longest_stop()
 
     # Events in
 
     def post(self, event: e.NodeEvent) -> None:
         self._mailbox.append(event)
-        if len(self._mailbox) > 1:  # An effect has called us, and the loop below will get to it.
+        if len(self._mailbox) > 1:  # Re-entered from an effect: the outer call's loop handles it.
             return
         try:
             while self._mailbox:
@@ -106,8 +130,10 @@ class Engine:
         self.state.node = outcome.node
         if (shutdown := outcome.node.shutdown) and not before.shutdown:
             self.recorder.add_once(request_event("stop", "the node", shutdown.request))
+        if isinstance(event, e.ShutdownAsked):
+            self._limit_stop(event.request, time.monotonic())
         if shutdown and (not before.shutdown or isinstance(event, e.ShutdownAsked)):
-            self._announce_shutdown()
+            self.announce_shutdown()
         for effect in outcome.effects:
             self._perform(effect)
         changes = [(old, new) for old, new in outcome.changes if old != new]
@@ -128,27 +154,33 @@ class Engine:
         if (runner := self.runners.get(new.spec.name)) and runner.run == new.run:
             runner.on_change(old, new)
 
-    def _announce_shutdown(self) -> None:
+    def announce_shutdown(self) -> None:
         times = [s.stop_plan.end_at for s in self.node.services.values() if s.stop_plan]
         kill_at = max([*times, time.monotonic()])
         self.launcher.send({"type": "stopping", "kill_at": kill_at})
         microseconds = int((kill_at - time.monotonic() + 2 * order.KILL_WAIT) * 1e6)
-        text = f"STOPPING=1\nEXTEND_TIMEOUT_USEC={microseconds}"
+        # After STOPPING=1, a recent systemd ignores the READY=1 that a clean exit needs.
+        text = "STOPPING=1\n" * self.told_ready + f"EXTEND_TIMEOUT_USEC={microseconds}"
         self.launcher.send({"type": "notify", "text": text})
 
-    def _arm(self, service: Service) -> None:
+    def _arm(self, service: Service, at_least: float = 0.0) -> None:
         name = service.spec.name
         if timer := self._timers.pop(name, None):
             timer.cancel()
         if service.timer is not None and self.resumed:
             # The loop's clock is coarser than ours, and the core drops a timer that fires early.
-            wait = service.timer - time.monotonic() + 0.002
-            self._timers[name] = asyncio.get_running_loop().call_later(wait, self._ring, name)
+            wait = max(service.timer - time.monotonic(), at_least) + 0.002
+            self._timers[name] = asyncio.get_running_loop().call_later(wait, self._on_timer, name)
 
-    def _ring(self, name: str) -> None:
-        self.post(e.TimePassed(name))
+    def _on_timer(self, name: str) -> None:
+        self.pauses.last()  # A pause that has just ended moves the timer.
+        run = runner.context if (runner := self.runners.get(name)) else None
+        # Put off the start timeout while probes are skipped: the service may be ready.
+        unprobed = run and run.service.serving and run.state.skipped
+        if not unprobed:
+            self.post(e.TimePassed(name))
         if service := self.node.services.get(name):
-            self._arm(service)
+            self._arm(service, at_least=_RECHECK_AFTER if unprobed else 0.0)
 
     # Effects out
 
@@ -160,7 +192,7 @@ class Engine:
             self.runner_for(service)
         if not (runner := self.runners.get(name)) or runner.run != effect.run:
             return
-        if self.resumed or isinstance(effect, e.Report):  # The others recur on `Resumed`.
+        if self.resumed or isinstance(effect, e.Report):  # `Resumed` repeats the other effects.
             runner.perform(effect)
         if isinstance(effect, e.Abandon) or (isinstance(effect, e.Report) and not effect.survived):
             self._close(runner)
@@ -171,7 +203,7 @@ class Engine:
             if earlier.run == service.run:
                 return earlier
             self._close(earlier)
-        runner = self.runners[service.spec.name] = Runner(self._shared, service, self._make_driver)
+        runner = self.runners[service.spec.name] = Runner(self._shared, service, self._make_backend)
         if self.resumed:
             runner.allow_probes()
         return runner
@@ -192,6 +224,6 @@ class Engine:
             return {}
         graph = order.graph(service.spec for service in self.node.services.values())
         exports: dict[str, str] = {}
-        for group in order.needed_by([spec.group], graph) & self.runners.keys():
-            exports |= self.runners[group].driver.exports()
+        for group in order.dependencies_of([spec.group], graph) & self.runners.keys():
+            exports |= self.runners[group].backend.exports(spec)
         return exports

@@ -1,4 +1,8 @@
-"""Has keepers forked, and follows each to its end, even if that takes a second keeper."""
+"""Requests keepers for runs and helpers, follows their journals, and replaces a killed keeper.
+
+A helper's journal stays until it is dismissed. So one that ends while no daemon watches is found
+by the next daemon, which takes its result and does not run it again.
+"""
 
 import asyncio
 import contextlib
@@ -6,19 +10,24 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from resource import RLIMIT_NOFILE
 
 import msgspec
 
+from nodectl.core import exits
+from nodectl.core.exits import Exit, Kind
 from nodectl.core.ids import RunId
+from nodectl.core.order import HELPER_KILL_AFTER
+from nodectl.core.run import HelperResult
 from nodectl.core.spec import ServiceSpec
-from nodectl.engine.connections import KeeperConnection, LauncherConnection
-from nodectl.engine.disk import Disk
-from nodectl.host import cgroups, procfs
-from nodectl.host.protocol import Began, FromKeeper, Handover, Identity, Spawn, Wave
-from nodectl.store import journals
+from nodectl.engine import blocking
+from nodectl.engine.connections import LauncherConnection, RunConnection
+from nodectl.engine.storage import Disk
+from nodectl.engine.tasks import Changes, Tasks
+from nodectl.host.protocol import Began, Handover, RunUpdate, Spawn, Wave
+from nodectl.linux import Identity, cgroups, procfs
 from nodectl.store.state import Launch
 
-_WAKE_EVERY = 5.0
 _NO_SERVICE = ServiceSpec("", "", ())
 
 
@@ -43,7 +52,7 @@ class Keepers:
         self.complain = complain
         self.launcher_identity = procfs.identify(os.getppid())
         self.report_output = False
-        """Whether the warden is to say when it has logged something."""
+        """Whether the warden should notify the daemon whenever a log has grown."""
 
     def request(
         self,
@@ -64,11 +73,18 @@ class Keepers:
             "run": str(run),
             "marker": f"{launch.token}:{run}",
             "argv": argv,
-            "env": {**launch.invocation.env, **(env or {})},
+            "env": {**spec.inherited(launch.invocation.env, os.geteuid()), **(env or {})},
             "directory": spec.directory,
             "user": msgspec.to_builtins(spec.user),
             "umask": launch.umask if spec.umask is None else spec.umask,
-            "inherited_limits": launch.limits,
+            "inherited_limits": [
+                (
+                    number,
+                    spec.soft_file_limit(soft, hard) if number == RLIMIT_NOFILE else soft,
+                    hard,
+                )
+                for number, soft, hard in launch.limits
+            ],
             "limits": spec.limits,
             "cgroup": launch.cgroup and f"{launch.cgroup}/{run}",
             "cgroup_limits": spec.cgroup_limits if own else {},
@@ -77,7 +93,8 @@ class Keepers:
             else None,
             "attached": own and spec.attached,
             "discard_stdout": False,
-            "notify": own and any(p and p.kind == "notify" for p in (spec.ready, spec.live)),
+            "notify": own and spec.notifies,
+            "keep_oom_score": own and spec.ray is not None,
             "stop": None,
             "remains": None,
         }
@@ -87,16 +104,8 @@ class Keepers:
         self.launcher.warden.forget(str(run))
 
 
-def _keep_awake(keeper: Identity) -> None:
-    """Continue a keeper of protocol 1 whenever it is stopped. It may not be the launcher's."""
-    if process := procfs.find(keeper):
-        if process.state == "T":
-            procfs.send_signal(keeper, signal.SIGCONT)
-        asyncio.get_running_loop().call_later(_WAKE_EVERY, _keep_awake, keeper)
-
-
 class KeeperHandle:
-    """The daemon's hold on one run or helper: its keeper, and the warden's journal of it.
+    """The daemon's handle on one run or helper: its keeper, and the warden's journal of it.
 
     It stores nothing: all that it knows comes from the journal, which a new daemon reads again.
     """
@@ -104,7 +113,7 @@ class KeeperHandle:
     def __init__(self, keepers: Keepers, request: Spawn) -> None:
         self._keepers = keepers
         self.request = request
-        self.connection = KeeperConnection(
+        self.connection = RunConnection(
             keepers.launcher.warden, keepers.disk, request["run"], keepers.complain
         )
         self.fifo = f"{keepers.real_runs}/{request['run']}.fifo"
@@ -145,17 +154,7 @@ class KeeperHandle:
     def stop_within(self, seconds: float) -> None:
         self.stop(signal.SIGTERM, time.monotonic(), time.monotonic() + seconds)
 
-    def kill_unless_killing(self) -> None:
-        """Kill a keeper of protocol 1 that should be sending SIGKILL, so that another takes over.
-
-        Later ones are the warden's to watch.
-        """
-        disk, run = self._keepers.disk, self.request["run"]
-        began = self.began or disk.attempt(lambda: journals.began(disk.folder, run), None)
-        if began and began["protocol"] == 1 and not self.is_killing:
-            procfs.send_signal(began["keeper"], signal.SIGKILL)
-
-    async def follow(self) -> AsyncIterator[FromKeeper]:
+    async def follow(self) -> AsyncIterator[RunUpdate]:
         """Yield the messages about the run until no process of the run is left."""
         replacing = False
         while True:
@@ -164,8 +163,6 @@ class KeeperHandle:
                 async for message in messages:
                     if message["type"] == "began":
                         self.began, self.is_killing, has_keeper = message, False, True
-                        if message["protocol"] == 1:
-                            _keep_awake(message["keeper"])
                     elif message["type"] == "refused" and not has_keeper:
                         if replacing:
                             await self._make_room()
@@ -176,7 +173,7 @@ class KeeperHandle:
                     yield message
             if ended or (self.began and not procfs.is_this_boot(self.began["boot"])):
                 return
-            await self._replace_keeper()
+            await blocking.retry(self._replace_keeper)
             replacing = True
 
     async def _replace_keeper(self) -> None:
@@ -216,3 +213,150 @@ class KeeperHandle:
                 "in_job": in_job,
             },
         }
+
+
+_GONE_AFTER = 3.0
+_NODE = RunId("", 0)
+
+
+class Helper:
+    def __init__(self, run: RunId, keeper: KeeperHandle, tasks: Tasks, changes: Changes) -> None:
+        self.run = run
+        self.keeper = keeper
+        self.caught_up = False
+        """Whether every entry that was in the journal when we connected has been read."""
+        self.outcome: HelperResult | None = None
+        """How its command ended. The output is added when its last process is gone."""
+        self.spared_until = 0.0
+        """Until this time it may keep running, even if the node has stopped."""
+        self.dismissed = False
+        self._changes = changes
+        self.task = tasks.spawn(self._follow())
+
+    async def _follow(self) -> HelperResult:
+        output, signalled = "", False
+        async for message in self.keeper.follow():
+            match message["type"]:
+                case "refused":
+                    self._end(exits.of_refusal(message, bool(self.keeper.began)), message["at"])
+                case "signalled":
+                    signalled = True
+                case "exited" if signalled or message["ours"]:
+                    self._end(Exit(Kind.UNRESPONSIVE, "did not end in time"), message["at"])
+                case "exited":
+                    self._end(exits.of_entry(message), message["at"])
+                case "began" if message["remains"]:
+                    self.stop()
+                case "ended":
+                    output = message["output"]
+                case "replayed" if not self.outcome:
+                    self._catch_up()
+        ended = self.outcome or HelperResult(
+            Exit(Kind.LOST, "lost its keeper"), "", time.monotonic()
+        )
+        self.outcome = HelperResult(ended.exit, output, ended.at)
+        self._catch_up()
+        return self.outcome
+
+    def _end(self, ended: Exit, at: float) -> None:
+        self.outcome = HelperResult(ended, "", at)
+        self.stop()
+
+    def _catch_up(self) -> None:
+        self.caught_up = True
+        self._changes.announce()
+
+    def stop(self) -> None:
+        self.keeper.stop_within(HELPER_KILL_AFTER)
+
+    async def result(self) -> HelperResult:
+        """Wait until its last process is gone. If the wait is cancelled, it is stopped."""
+        try:
+            return await asyncio.shield(self.task)
+        except asyncio.CancelledError:
+            self.stop()
+            raise
+
+
+class Helpers:
+    def __init__(self, keepers: Keepers, tasks: Tasks) -> None:
+        self._keepers = keepers
+        self._tasks = tasks
+        self._by_owner: dict[RunId, dict[RunId, Helper]] = {}
+        self.progress = Changes()
+        """Announces that a helper has caught up."""
+
+    def get(self, run: RunId) -> Helper | None:
+        return self._by_owner.get(run.owner, {}).get(run)
+
+    def of(self, owner: RunId | None = None) -> list[Helper]:
+        """Return the helpers of one run, or all helpers."""
+        groups = self._by_owner.values() if owner is None else [self._by_owner.get(owner, {})]
+        return [helper for group in groups for helper in group.values()]
+
+    def running(self, owner: RunId | None = None) -> list[Helper]:
+        return [helper for helper in self.of(owner) if not helper.task.done()]
+
+    def start(self, run: RunId, request: Spawn, until: float) -> Helper:
+        """Start a helper, which the warden stops at the time `until`."""
+        request["stop"] = {
+            "signal": signal.SIGTERM,
+            "term_at": until,
+            "kill_at": until + HELPER_KILL_AFTER,
+            "waves": None,
+        }
+        keeper = KeeperHandle(self._keepers, request)
+        keeper.spawn()
+        return self._add(run, keeper)
+
+    def start_for_node(
+        self,
+        purpose: str,
+        argv: Sequence[str],
+        until: float,
+        env: Mapping[str, str] | None = None,
+        directory: str = "/",
+    ) -> Helper:
+        """Start a helper that belongs to no run. Its name gets a random suffix."""
+        run = _NODE.of_helper(f"{purpose}{os.urandom(3).hex()}")
+        request = self._keepers.request(run, argv=argv, env=env)
+        request["directory"] = directory
+        return self.start(run, request, until)
+
+    def adopt(self, run: RunId) -> Helper:
+        """Follow a helper that an earlier daemon started."""
+        return self._add(run, KeeperHandle(self._keepers, self._keepers.request(run)))
+
+    def _add(self, run: RunId, keeper: KeeperHandle) -> Helper:
+        helper = Helper(run, keeper, self._tasks, self.progress)
+        self._by_owner.setdefault(run.owner, {})[run] = helper
+        return helper
+
+    def dismiss(self, helper: Helper) -> None:
+        """Forget a helper. One that is still running is stopped first."""
+        helper.dismissed = True
+        if not helper.task.done():
+            helper.stop()
+            helper.task.add_done_callback(lambda _: self.dismiss(helper))
+        elif self.get(helper.run) is helper:
+            group = self._by_owner[helper.run.owner]
+            del group[helper.run]
+            if not group:
+                del self._by_owner[helper.run.owner]
+            self._keepers.forget(helper.run)
+
+    async def stop_unneeded(self) -> list[Helper]:
+        """Stop the node's own helpers, unless they are spared. Return those that did not end."""
+        found = [h for h in self.running(_NODE) if h.spared_until <= time.monotonic()]
+        for helper in found:
+            helper.stop()
+        if found:
+            await asyncio.wait([helper.task for helper in found], timeout=_GONE_AFTER)
+        return [helper for helper in found if not helper.task.done()]
+
+    async def stop_all(self, owner: RunId | None = None) -> None:
+        """Stop the helpers of one run, or all helpers, and wait until they are gone."""
+        while found := self.running(owner):
+            for helper in found:
+                helper.stop()
+            await asyncio.wait([helper.task for helper in found])

@@ -2,22 +2,25 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Sequence
 
+from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
 from nodectl.core import events as e
 from nodectl.core import node as core
-from nodectl.core import order, reports, rollout, starts, text
+from nodectl.core import operations, order, reloads, reports, text
+from nodectl.core.answers import Result, failure
+from nodectl.core.operations import Awaited
 from nodectl.core.order import KILL_WAIT, StopRequest
-from nodectl.core.reports import Changes, Result
 from nodectl.core.service import Service
-from nodectl.core.starts import Awaited
-from nodectl.engine import parts, processes
-from nodectl.engine.recorder import request_event
+from nodectl.engine import blocking, parts, processes
+from nodectl.engine.storage import request_event
 from nodectl.engine.views import Views
-from nodectl.host import procfs
+from nodectl.linux import procfs
+from nodectl.linux.fs import OutOfResourcesError
 from nodectl.store import history
 from nodectl.store.history import Event
 
@@ -32,7 +35,7 @@ class UnknownServiceError(Exception):
 
 
 class Operations:
-    """A `timeout` of None means that the operation does not wait."""
+    """The operations of the control API. With a `timeout` of None, an operation does not wait."""
 
     def __init__(self, views: Views) -> None:
         self.views = views
@@ -51,12 +54,14 @@ class Operations:
                     raise UnknownServiceError(
                         f"{word} is a part of a service: only `restart` takes it"
                     )
+                if word.partition(".")[0] == "ray" and "ray" in groups and not known_parts:
+                    raise UnknownServiceError("Ray is not running, or is being stopped")
                 hint = "" if text.suggest(word, groups) else " (if it is new, `nodectl reload`)"
                 raise UnknownServiceError(text.no_such_service(word, groups) + hint)
         return list(dict.fromkeys(name for word in words for name in groups[word]))
 
     def _services(self, names: Sequence[str]) -> list[Service]:
-        return starts.named(self.engine.node, names)
+        return operations.named(self.engine.node, names)
 
     def _ask(self, event: e.NodeEvent) -> None:
         self.engine.post(event)
@@ -75,24 +80,24 @@ class Operations:
         if not names:
             return await self._await_node(timeout)
         names = order.with_needs([s.spec for s in self.engine.node.services.values()], names)
-        were_off = [s.spec.name for s in self._services(names) if starts.is_off(s)]
+        were_off = [s.spec.name for s in self._services(names) if operations.is_off(s)]
         self._record_request("start", text.listing(names), StopRequest(by))
-        awaited = starts.before_start(self.engine.node, names)
-        if why := parts.revive(self.engine, names, by):
-            return Result(1, why)
+        awaited = operations.before_start(self.engine.node, names)
+        if why := parts.start_missing(self.engine, names, by):
+            return failure(why)
         self._ask(e.StartAsked(tuple(names)))
         result = await self._await_ready(awaited, timeout)
-        if result.failures and were_off:
+        if result.get("failures") and were_off:
             await self.stop(were_off, StopRequest("nodectl", "the start failed"), wait=True)
         return result
 
     async def _await_node(self, timeout: float | None) -> Result:
         def wanted() -> list[Service]:
-            return self._services(starts.wanted(self.engine.node))
+            return self._services(operations.wanted(self.engine.node))
 
         required = [service.spec.name for service in wanted() if service.spec.required]
         result = await self._await_ready(Awaited(required), timeout)
-        if result.code == 0 and timeout is not None:
+        if result["code"] == 0 and timeout is not None:
             await self._until(lambda: all(s.ready or s.last_exit for s in wanted()), _OPTIONAL_WAIT)
         return result
 
@@ -100,34 +105,36 @@ class Operations:
         engine = self.engine
 
         def outcome() -> Result | None:
-            return starts.outcome(engine.node, engine.state.reports, awaited)
+            return operations.outcome(engine.node, engine.state.reports, awaited)
 
         if timeout is not None:
             await self._until(lambda: engine.node.shutdown or outcome(), timeout)
         if engine.node.shutdown:
             return await self._overtaken_by_shutdown()
         if timeout is None:
-            return Result(0, "asked")
-        reasons = "; ".join(self.views.reasons(starts.unready(engine.node, awaited)))
+            return Result(code=0, message="asked")
+        reasons = "; ".join(self.views.reasons(operations.unready(engine.node, awaited)))
         late = f"not ready after {text.duration(timeout)}, and still trying: {reasons}"
-        return outcome() or Result(1, late)
+        return outcome() or failure(late)
 
     async def _await_replaced(self, awaited: Awaited, timeout: float | None) -> Result:
-        if timeout is not None:  # The time for starting does not run while the old run stops.
-            await self._until(lambda: starts.old_runs_are_gone(self.engine.node, awaited))
+        if timeout is not None:  # The timeout begins only once the old runs are gone.
+            await self._until(lambda: operations.old_runs_are_gone(self.engine.node, awaited))
         return await self._await_ready(awaited, timeout)
 
     async def _overtaken_by_shutdown(self) -> Result:
         engine = self.engine
-        await self._until(lambda: engine.node.over)
+        await self._until(lambda: engine.is_done)
         shutdown = engine.node.shutdown
         assert shutdown
         code = 1 if reports.is_clean(reports.since(engine.state.reports, shutdown.began)) else 4
         if not shutdown.culprit:
-            return Result(code, f"the node was {shutdown.request.cause}", failures=[], ended=True)
-        failures = [engine.state.reports[shutdown.culprit]]
+            return Result(
+                code=code, message=f"the node was {shutdown.request.cause}", failures=[], ended=True
+            )
+        failures = [to_builtins(engine.state.reports[shutdown.culprit])]
         message = f"{shutdown.culprit} did not start, so the node was stopped"
-        return Result(code, message, failures=failures, ended=True)
+        return Result(code=code, message=message, failures=failures, ended=True)
 
     # Stopping
 
@@ -139,8 +146,8 @@ class Operations:
             self._record_request("stop", text.listing(names), request)
         numbers = {s.spec.name: s.number for s in self._services(names)}
         self._ask(e.StopAsked(tuple(names), request))
-        if not wait:
-            return Result(0, "asked", services=[])
+        if not wait and any(service.live for service in self._services(names)):
+            return Result(code=0, message="asked", services=[])
         await self._until(
             lambda: all(
                 not s.live or s.survived or s.number != numbers[s.spec.name]
@@ -153,20 +160,23 @@ class Operations:
         engine = self.engine
         if (first := engine.node.shutdown) and request != StopRequest(first.request.by):
             self._record_request("stop", "the node too", request)
-        if not (first and request.bare):  # Such a repeat changes nothing, and a save takes time.
+        if not (first and request.bare):  # A plain repeat changes nothing, so skip the save.
             self._ask(e.ShutdownAsked(request))
         if not wait:
-            return Result(0, "asked", services=[])
-        await self._until(lambda: engine.node.over)
-        return replace(await self._final_result(), ended=True)
+            return Result(code=0, message="asked", services=[])
+        await self._until(lambda: engine.is_done)
+        return await blocking.retry(self._final_result) | {"ended": True}
 
     async def _final_result(self) -> Result:
-        """Return the result of the node's stop, in which its own helpers count too."""
+        """Return the result of the node's stop, including any of its helpers that are stuck."""
         shutdown = self.engine.node.shutdown
         assert shutdown
         result, stuck = self._stop_result(shutdown.began), await self.engine.helpers.stop_unneeded()
         left = [process for helper in stuck for process in processes.members(helper.keeper)]
-        return reports.with_stuck_helpers(result, [*map(processes.evidence, left)])
+        if not left:
+            return result
+        found = await blocking.call("helpers", lambda: [*map(processes.evidence, left)], KILL_WAIT)
+        return reports.with_stuck_helpers(result, found)
 
     def _stop_result(self, began: float, names: list[str] | None = None) -> Result:
         found = reports.since(self.engine.state.reports, began, names)
@@ -177,14 +187,14 @@ class Operations:
         engine, shutdown = self.engine, self.engine.node.shutdown
         assert shutdown
         await engine.observers.finish()
-        result = await self._final_result()
-        details = history.NodeEnd(result.code, result.seconds or 0.0)
-        engine.recorder.add_once(Event("stopped", None, result.message, details=details))
-        await engine.observers.see_off()
-        if not (engine.runners or result.code):
+        result = await blocking.retry(self._final_result)
+        details = history.NodeEnd(result["code"], result["seconds"])
+        engine.recorder.add_once(Event("stopped", None, result["message"], details=details))
+        await engine.observers.send_last_event()
+        if not (engine.runners or result["code"]):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(engine.helpers.stop_all(), KILL_WAIT)
-        return result.code or shutdown.code
+        return result["code"] or shutdown.code
 
     # Restarting and reloading
 
@@ -194,77 +204,110 @@ class Operations:
         engine = self.engine
         if named_parts := [name for name in names if name not in engine.node.services]:
             result = await parts.restart(engine, named_parts, request, timeout)
-            if result.code or not (names := [name for name in names if name not in named_parts]):
+            if result["code"] or not (names := [name for name in names if name not in named_parts]):
                 return result
-        were_wanted = starts.wanted(engine.node)
+        were_wanted = operations.wanted(engine.node)
         names = names or were_wanted
-        if refusal := starts.refuse_restart(engine.node, names):
+        if refusal := operations.refuse_restart(engine.node, names):
             return refusal
         self._record_request("restart", text.listing(names), request)
         began = time.monotonic()
         async with self._rolling if rolling else contextlib.nullcontext():
-            plan = rollout.begin(engine.node, names, rolling, were_wanted)
+            plan = operations.begin_rollout(engine.node, names, rolling, were_wanted)
             result = await self._roll(plan, request, timeout)
-        return replace(result, services=reports.since(engine.state.reports, began, names))
+        result["services"] = to_builtins(reports.since(engine.state.reports, began, names))
+        return result
 
     async def _roll(
-        self, plan: rollout.Rollout, request: StopRequest, timeout: float | None
+        self, plan: operations.Rollout, request: StopRequest, timeout: float | None
     ) -> Result:
-        engine, result = self.engine, rollout.NOTHING_LEFT
-        while following := rollout.advance(plan, engine.node):
+        engine, result = self.engine, failure("nothing to restart: all were stopped")
+        while following := operations.advance_rollout(plan, engine.node):
             plan = following
             self._ask(e.StopAsked(plan.step, request, then_start=True))
-            result = await self._await_replaced(rollout.awaited(plan, engine.node), timeout)
-            if result.code:
-                return rollout.halted(plan, result)
+            result = await self._await_replaced(
+                operations.awaited_in_rollout(plan, engine.node), timeout
+            )
+            if result["code"]:
+                return operations.halt_rollout(plan, result)
         return await self._overtaken_by_shutdown() if engine.node.shutdown else result
 
     async def reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
+        """Reload the config. Never raises, or a repeated SIGHUP would crash each new daemon."""
         # Imported late, so that a new daemon's launches come first.
-        from nodectl.config import containment, limits, load, sources
         from nodectl.config.table import ConfigError
+
+        try:
+            return await self._reload(by, dry_run, timeout)
+        except ConfigError as error:
+            result = Result(code=2, message="nothing changed", faults=error.faults)
+        except TimeoutError:
+            result = failure("nothing changed: the disk of the config does not answer")
+        except OutOfResourcesError as error:
+            result = failure(f"nothing changed: {error}")
+        except Exception as error:
+            logging.exception("the reload failed")
+            result = failure(text.printable(f"the reload failed: {error!r}"))
+        if not dry_run:
+            why = result["message"]
+            if "faults" in result:
+                why = f"reload refused, {why}: {'; '.join(result['faults'])}"
+            self.engine.recorder.add(Event("refused", None, why))
+        return result
+
+    async def _reload(self, by: str, dry_run: bool, timeout: float | None) -> Result:
+        from nodectl.config import files, limits, load
 
         engine, launch = self.engine, self.engine.state.launch
         async with self._reloading:
-            try:
-                async with asyncio.timeout(_READ_TIME):
-                    spec, read, warnings = await asyncio.to_thread(load.load, launch.invocation)
-                containment.check_limits(spec.services, launch.cgroup, launch.containment_note)
-            except TimeoutError:
-                return Result(1, "nothing changed: the disk of the config does not answer")
-            except ConfigError as error:
-                if not dry_run:
-                    message = f"reload refused, nothing changed: {'; '.join(error.faults)}"
-                    engine.recorder.add(Event("refused", None, message))
-                return Result(2, "nothing changed", faults=error.faults)
+            spec, read, warnings, _ = await blocking.call(
+                "the disk of the config", lambda: load.load(launch.invocation), _READ_TIME
+            )
+        if any(service.ray for service in spec.services):  # Or its launch would import on the loop.
+            await blocking.load("nodectl.ray.backend")
+        limits.check_limits(spec.services, launch.cgroup, launch.containment_note)
         if engine.node.shutdown:
-            return Result(1, "nothing changed: the node is being stopped")
+            return failure("nothing changed: the node is being stopped")
         fixed = [key for key in _FIXED_KEYS if getattr(spec, key) != getattr(launch.spec, key)]
-        difference = asdict(core.compare(engine.node, spec.services))
+        changes = reloads.compare(engine.node.services, spec.services)
         before, after = asdict(engine.state.reactions), asdict(spec.reactions)
         if keys := [key for key in after if after[key] != before[key]]:
-            difference["updated"]["[node]"] = keys
-        changes = Changes(**difference, ignored=[f"node.{key}" for key in fixed])
+            changes.updated["[node]"] = keys
+        changes.ignored.extend(f"node.{key}" for key in fixed)
         warnings += limits.unsettable(spec.services, launch.limits)
         ending = {*changes.restarted, *changes.removed}
         live = [service for service in engine.node.services.values() if service.live]
         kept = [(s.spec, s.pid) for s in live if s.spec.name not in ending]
-        warnings += sources.left_behind(launch.invocation.config, engine.state.sources, read, kept)
+        warnings += files.left_behind(launch.invocation.config, engine.state.sources, read, kept)
+        held = reloads.explain(changes.waiting) if changes.waiting else ""
+        result = Result(
+            code=int(bool(held)), message=held or "nothing changed", changes=to_builtins(changes)
+        )
+        if warnings:
+            result["warnings"] = warnings
         if dry_run:
-            return Result(0, "nothing changed", changes=changes, warnings=warnings or None)
+            return result
+        reloaded = e.Reloaded(spec.services, by)
+        core.step(engine.node, reloaded, time.monotonic())  # A trial, so an error changes nothing.
         details = history.Request(by, changes=changes)
         engine.recorder.add(Event("request", None, f"{by} asked to reload", details=details))
         earlier = engine.node.departed | {n: s.number for n, s in engine.node.services.items()}
         for warning in warnings:
             engine.recorder.warn(warning)
         engine.state.reactions, engine.state.sources = spec.reactions, read
-        self._ask(e.Reloaded(spec.services, by))
+        if held:
+            engine.recorder.add(Event("refused", None, held))
+        self._ask(reloaded)
         engine.tell_budget()
-        result = await self._await_reloaded(changes, earlier, timeout)
-        return replace(result, changes=changes, warnings=warnings or None)
+        engine.storage.save_fingerprints()
+        result |= await self._await_reloaded(changes, earlier, timeout)
+        if held:
+            message = f"{result['message']}\n{held}" if result["code"] else held
+            result |= {"code": result["code"] or 1, "message": message}
+        return result
 
     async def _await_reloaded(
-        self, changes: Changes, earlier: dict[str, int], timeout: float | None
+        self, changes: reloads.Difference, earlier: dict[str, int], timeout: float | None
     ) -> Result:
         engine = self.engine
         first = [name for name in changes.updated if earlier.get(name) == 0]
@@ -272,31 +315,30 @@ class Operations:
         touched = [service for service in self._services(named) if service.wanted]
         required = [s.spec.name for s in touched if (s.successor or s.spec).required]
         result = await self._await_replaced(Awaited(required, earlier), timeout)
-        if timeout is None or result.code:
+        if timeout is None or result["code"]:
             return result
         await self._until(
             lambda: all(
-                s.survived for s in engine.node.services.values() if s.retired or s.successor
+                s.survived or not s.stop_plan
+                for s in engine.node.services.values()
+                if s.retired or s.successor
             )
         )
         if optional := [s.spec.name for s in touched if s.spec.name not in required]:
             tried = await self._await_replaced(Awaited(optional, earlier), _OPTIONAL_WAIT)
-            if tried.failures:
-                engine.recorder.warn(f"degraded: {tried.message} (see `nodectl why`)")
+            if tried.get("failures"):
+                engine.recorder.warn(f"degraded: {tried['message']} (see `nodectl why`)")
         return result
 
     # Signalling
 
     async def signal(self, names: list[str], number: int, whole_tree: bool, by: str) -> Result:
         engine, word = self.engine, text.signal_name(number)
-        try:
-            children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
-        except OSError as error:
-            return Result(1, f"{word} was not sent: the daemon cannot read /proc: {error.strerror}")
+        children = await processes.scan()
         sent: dict[str, list[int]] = {}
         for name in filter(engine.runners.__contains__, names):
             context = engine.runners[name].context
-            # The leader too is looked up in the tree: its PID could be a stranger's by now.
+            # The leader too is looked up in the tree: its PID may have been reused.
             tree = processes.members(context.keeper, children)
             chosen = [p for p in tree if whole_tree or p.pid == context.service.pid]
             if pids := [p.pid for p in chosen if procfs.send_signal(p.identity, number)]:
@@ -311,24 +353,26 @@ class Operations:
     async def upgrade(self, python: str, by: str) -> Result:
         engine = self.engine
         if not engine.storage.save():
-            return Result(1, f"cannot write {engine.folder.node}, so the running version stays")
+            return failure(f"cannot write {engine.folder.node}, so the running version stays")
         argv = [python, "-P", "-m", "nodectl.daemon", "--check", engine.folder.path]
         helper = engine.helpers.start_for_node("upgrade", argv, time.monotonic() + _CHECK_TIME)
         try:
             check = await asyncio.wait_for(helper.result(), _CHECK_TIME + KILL_WAIT)
         except TimeoutError:
-            return Result(1, "the running version stays, since the installed one was never checked")
+            return failure("the running version stays, since the installed one was never checked")
         finally:
             engine.helpers.dismiss(helper)
         lines = text.last_lines(check.output)
         if check.fault or not lines:
             why = check.fault or check.exit.cause
             engine.recorder.warn(f"upgrade refused: the installed version {why}")
-            return Result(1, f"the running version stays, since the installed one {why}")
+            return failure(f"the running version stays, since the installed one {why}")
         if engine.node.shutdown or self.upgrade_to.done():
-            return Result(1, "the node is being stopped or upgraded")
+            return failure("the node is being stopped or upgraded")
         version, details = lines[-1], history.Request(by)
         message = f"{by} asked to upgrade to {version}"
         engine.recorder.add(Event("request", None, message, details=details))
         self.upgrade_to.set_result(python)
-        return Result(0, f"upgraded from {self.views.version} to {version}", version=version)
+        return Result(
+            code=0, message=f"upgraded from {self.views.version} to {version}", version=version
+        )

@@ -1,37 +1,38 @@
-"""The driver of a service from the config: simple, forking or oneshot."""
+"""The backend of a service from the config: simple, forking or oneshot."""
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from nodectl.core import events as e
-from nodectl.core import exits, masters, probes, text
+from nodectl.core import exits, probes, text
 from nodectl.core import run as runs
 from nodectl.core.exits import Exit, Kind
-from nodectl.core.order import StopPlan, StopRequest
-from nodectl.core.orphans import Identity, Lineage, Owner
-from nodectl.core.ray import roles as ray_roles
+from nodectl.core.order import StopPlan
 from nodectl.core.run import DRAIN, Member
 from nodectl.core.spec import Probe
-from nodectl.engine import shortage
-from nodectl.engine.driver import Command, PartState, RunContext
-from nodectl.engine.masters import Follower
-from nodectl.engine.shortage import HinderedError
-from nodectl.host.protocol import Exited, Reaped, Started, Wave
+from nodectl.engine import blocking, forking, ports
+from nodectl.engine.backend import Backend, Command
+from nodectl.engine.context import Context
+from nodectl.engine.forking import Follower
+from nodectl.host.protocol import Exited, Reaped, Wave
+from nodectl.linux.fs import OutOfResourcesError
 
 _RETRY_DRAIN_AFTER = 0.5
 
 
-class PlainDriver:
-    def __init__(self, context: RunContext) -> None:
+class PlainBackend(Backend):
+    def __init__(self, context: Context) -> None:
         self._context = context
 
     async def prepare(self) -> Command:
         spec, env = self._context.service.spec, {}
-        if spec.live and spec.live.kind == "notify":
-            env["WATCHDOG_USEC"] = str(int(spec.live.timing.interval * 1e6))
+        if spec.watchdog:
+            env["WATCHDOG_USEC"] = str(int(spec.watchdog * 1e6))
+        if (target := ports.of_probe(spec.ready)) and not ports.is_free(*target):
+            self._context.save(replace(self._context.state, port_was_taken=True))
         return Command(spec.command, env)
 
     # Probing
@@ -61,16 +62,24 @@ class PlainDriver:
         context, tries = self._context, 0
         while True:
             routine = name == probes.LIVE or context.service.ready
+            began = time.monotonic()
             if not context.has_helper(name):
                 await asyncio.sleep(probes.pause(probe.timing, None if routine else tries))
             tries = 0 if routine else tries + 1
-            try:
-                fault, at = await self._ask(name, probe)
-            except HinderedError as error:
-                context.hindered(name, str(error))
+            began = began if probe.kind == "notify" else time.monotonic()
+            if (
+                name == probes.READY
+                and context.state.port_was_taken
+                and (why := await _why_not_ours(context, probe))
+            ):
+                context.post(e.BecameUnready(context.run, why))
+                await asyncio.sleep(probe.timing.interval / 2)
+                continue
+            fault, at = await self._ask(name, probe)
+            context.mark_skipped(name, None)
+            if fault and context.last_pause() > began:  # The service may have been paused too.
                 await context.dismiss_helper(name)
                 continue
-            context.hindered(name, None)
             fault = fault and text.printable(f"{probe.kind} probe: {fault}")
             state, event = probes.after_probe(
                 context.service, context.state, name, probe.timing, fault, at
@@ -86,29 +95,28 @@ class PlainDriver:
     async def _ask(self, name: str, probe: Probe) -> tuple[str | None, float]:
         """Probe once. Return why that failed, if it did, and when it ended.
 
-        Raises `HinderedError` if nodectl could not make the probe.
+        Raises `OutOfResourcesError` if nodectl could not make the probe.
         """
         context, timeout, fault = self._context, probe.timing.timeout, None
         if probe.kind == "exec":
             command = Command(probe.target, {})
             result = await context.run_helper(name, command, time.monotonic() + timeout)
-            if result.exit.hindered:
-                raise HinderedError(result.exit.cause)
+            if result.exit.skipped:
+                await context.dismiss_helper(name)
+                raise OutOfResourcesError(result.exit.cause)
             return result.fault, result.at
         if probe.kind == "notify":
-            return None if context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
+            return None if await context.take_watchdog() else "no WATCHDOG=1", time.monotonic()
         if probe.kind == "process":
-            with shortage.importing():
-                from nodectl.engine import process_probe  # Imported late: few nodes need `regex`.
-            fault = await process_probe.probe(context, name, probe.target[0], timeout)
-            return fault, time.monotonic()
-        with shortage.importing():
-            from nodectl.engine import network_probes  # Imported late: no launch is to wait.
+            return await _probe_process(context, name, probe.target[0], timeout), time.monotonic()
+        await blocking.load("nodectl.engine.probes")  # Loaded late, so as not to delay launches.
+        from nodectl.engine import probes as network_probes
 
-            if not (ask := network_probes.BY_KIND.get(probe.kind)):
-                from nodectl.engine import grpc_probe
+        if not (ask := network_probes.BY_KIND.get(probe.kind)):
+            await blocking.load("nodectl.engine.grpc")
+            from nodectl.engine import grpc
 
-                ask = grpc_probe.probe
+            ask = grpc.probe
         deadline = time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):
@@ -118,7 +126,7 @@ class PlainDriver:
         except TimeoutError:
             fault = f"no answer in {text.duration(timeout)}"
         if fault:
-            shortage.check_failure(deadline)
+            blocking.raise_if_daemon_at_fault(deadline)
         return fault, time.monotonic()
 
     # Ending
@@ -127,7 +135,7 @@ class PlainDriver:
         context, ended = self._context, exits.of_entry(exited)
         if context.service.spec.type != "forking" or (exited["label"] == "leader" and ended.failed):
             return ended
-        context.save(masters.after_exit(context.state, exited))
+        context.save(forking.after_exit(context.state, exited))
         if context.service.pid == exited["pid"]:
             context.post(e.LeaderFound(context.run, None))
         return None
@@ -138,9 +146,10 @@ class PlainDriver:
         command = Command(argv, {"NODECTL_STOP_REASON": plan.reason})
         while True:
             ended = (await context.run_helper(DRAIN, command, plan.term_at)).exit
-            if not (ended.hindered and ended.kind is Kind.NOT_LAUNCHED):
-                return None  # `run.drain_fault` judges the result, however the drain ends.
-            context.save(replace(context.state, holding=f"nodectl's own trouble ({ended.cause})"))
+            if not (ended.skipped and ended.kind is Kind.NOT_LAUNCHED):
+                return None  # `runs.drain_fault` judges the result, however the drain ends.
+            waiting = f"a command that nodectl cannot launch yet ({ended.cause})"
+            context.save(replace(context.state, holding=waiting))
             await context.dismiss_helper(DRAIN)
             await asyncio.sleep(_RETRY_DRAIN_AFTER)
             context.save(replace(context.state, holding=text.command_line(argv)))
@@ -151,30 +160,8 @@ class PlainDriver:
     def terminate(self, plan: StopPlan) -> None:
         self._context.signal(plan, self.waves(plan))
 
-    def before_kill(self) -> None:
-        pass
-
     async def finish(self, last: Reaped | None, proved: bool) -> Exit:
-        return masters.without_processes(self._context.state.vacancy, last)
-
-    def close(self) -> None:
-        pass
-
-    # A plain service has no parts.
-
-    def parts(self) -> dict[str, PartState]:
-        return {}
-
-    def why_not_restart(self, part: str) -> str | None:
-        return "it has no such part"
-
-    def restart_part(self, part: str, request: StopRequest) -> None:
-        pass
-
-    def on_started(self, entry: Started) -> None:
-        pass
-
-    # Showing
+        return forking.without_processes(self._context.state.master_exit, last)
 
     def roles(self, members: Sequence[Member]) -> dict[int, str]:
         pids = {process.pid for process in members}
@@ -182,23 +169,54 @@ class PlainDriver:
         leader = self._context.service.pid
         return found | ({leader: "leader"} if leader else {})
 
-    async def trace(
-        self, members: Sequence[Member], known: Mapping[Identity, Owner]
-    ) -> dict[int, Lineage]:
-        service, role = self._context.service, self.roles(members)
-        has_orphans = service.spec.type != "forking" and service.pid is not None
-        found: dict[int, Lineage] = {}
-        for process in members:
-            if role[process.pid] != "orphan":
-                parent = found.get(process.ppid)
-                found[process.pid] = Lineage(
-                    role[process.pid], None, bool(parent and parent.abandoned)
-                )
-            elif has_orphans and not ray_roles.is_daemon(process.argv):  # As after `ray start &&`.
-                found[process.pid] = Lineage("orphan", None, process.readable, not process.readable)
-            else:
-                found[process.pid] = Lineage("child")
-        return found
 
-    def exports(self) -> dict[str, str]:
-        return {}
+async def _why_not_ours(context: Context, probe: Probe) -> str | None:
+    """Return a message if another program still holds the probe's port, and so would answer it."""
+    if (target := ports.of_probe(probe)) and not ports.is_free(*target):
+        await blocking.load("psutil")
+        # Another service may hold the port, as a proxy does, unless it has the same probe target.
+        own = context.service.spec
+        keepers = [
+            keeper
+            for spec, keeper in context.keepers()
+            if spec.name == own.name or not (spec.ready and spec.ready.target == probe.target)
+        ]
+        if who := await context.read(lambda: ports.foreign_holder(target[0], keepers)):
+            return f"another program had its port {target[0]} before it, and still does: {who}"
+    context.save(replace(context.state, port_was_taken=False))
+    return None
+
+
+async def _probe_process(context: Context, name: str, pattern: str, timeout: float) -> str | None:
+    """Look for a process of the run whose command line matches. Return why that fails, if so."""
+    await blocking.load("nodectl.core.patterns")  # Few nodes need `regex`.
+    earlier = context.state.matched.get(name)
+    found = await context.read(lambda: _find(context, pattern, earlier), timeout)
+    if found is None:
+        return f'none of its processes matches "{pattern}"'
+    context.save(replace(context.state, matched={**context.state.matched, name: found.identity}))
+    return None
+
+
+def _find(context: Context, pattern: str, earlier: tuple[int, int] | None) -> Member | None:
+    # Try the last match first. It still counts while disk sleep hides its command line.
+    known = context.find(earlier) if earlier else None
+    if known and (not known.readable or _matches(pattern, known)):
+        return known
+    members = context.members()
+    found = next((process for process in members if _matches(pattern, process)), None)
+    hidden = [process.pid for process in members if not process.readable]
+    if hidden and context.service.ready and not (found or earlier):
+        raise OutOfResourcesError(f"the command line of pid {hidden[0]} cannot be read")
+    return found
+
+
+def _matches(pattern: str, process: Member) -> bool:
+    from nodectl.core import patterns
+
+    try:
+        return patterns.is_in(pattern, " ".join(process.argv))
+    except TimeoutError:
+        raise OutOfResourcesError(
+            f'"{pattern}" takes too long on the command line of pid {process.pid}; simplify it'
+        ) from None

@@ -1,47 +1,29 @@
 """The process table: who belongs to which run, what they use, and where they are stuck."""
 
-import contextlib
-import os
 import time
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from nodectl.core import text
-from nodectl.core.orphans import Owner
+from nodectl.core import answers, stacks, text
 from nodectl.core.reports import ProcessEvidence, ThreadEvidence
 from nodectl.core.run import Member
-from nodectl.engine import usage
+from nodectl.engine import blocking
 from nodectl.engine.keepers import KeeperHandle
-from nodectl.host import linux, procfs
-from nodectl.host.procfs import Process
-from nodectl.host.trees import Remains, Table
+from nodectl.host.trees import Leftovers, Table
+from nodectl.linux import Identity, procfs, syscalls
+from nodectl.linux.procfs import TICKS_PER_SECOND, Process
 
 Children = dict[int, list[Process]]
 
+SCAN_TIMEOUT = 10.0
 _MOST_THREADS = 64
-_TICKS = os.sysconf("SC_CLK_TCK")
 
 
-class Row(Struct):
-    """One process, as `ps` shows it."""
-
-    pid: int
-    ppid: int
-    pgid: int
-    service: str | None
-    role: str
-    state: str
-    threads: int
-    cpu_seconds: float
-    memory_bytes: int
-    command: str
-    devices: dict[str, int | None] = {}
-    """The accelerators that it has open, with the bytes that it uses on each, if known."""
-    cpu_percent: float = 0.0
-    seconds: float = 0.0
-    """Its age."""
-    owner: Owner | None = None
-    abandoned: bool = False
+async def scan() -> Children:
+    """Return every process of the machine, by its parent."""
+    return await blocking.call("/proc", lambda: procfs.by_parent(procfs.scan()), SCAN_TIMEOUT)
 
 
 def members(keeper: KeeperHandle, children: Children | None = None) -> list[Process]:
@@ -49,7 +31,7 @@ def members(keeper: KeeperHandle, children: Children | None = None) -> list[Proc
     if not ((began := keeper.began) and procfs.find(began["keeper"])):
         return []
     if remains := began["remains"]:
-        return Remains(began["cgroup"], began["marker"], keeper.fifo, remains).members(Table())
+        return Leftovers(began["cgroup"], began["marker"], keeper.fifo, remains).members(Table())
     pid = began["keeper"][0]
     found = procfs.descendants(pid) if children is None else procfs.below(pid, children)
     return [process for process in found if process.alive]
@@ -61,8 +43,8 @@ def member(process: Process) -> Member:
     return Member(process.pid, process.started, process.ppid, argv, process.pgid, readable)
 
 
-def row(process: Process, service: str | None, role: str) -> Row:
-    return Row(
+def row(process: Process, service: str | None, role: str) -> answers.Process:
+    return answers.Process(
         pid=process.pid,
         ppid=process.ppid,
         pgid=process.pgid,
@@ -70,27 +52,63 @@ def row(process: Process, service: str | None, role: str) -> Row:
         role=role,
         state=process.state,
         threads=process.threads,
-        cpu_seconds=round(usage.cpu_seconds(process.pid), 2),
-        memory_bytes=usage.memory_bytes(process.pid),
+        cpu_seconds=round(process.cpu_ticks / TICKS_PER_SECOND, 2),
+        memory_bytes=procfs.memory_bytes(process.pid),
         command=text.command_line(procfs.argv(process)),
         seconds=round(
-            max(time.clock_gettime(linux.CLOCK_BOOTTIME) - process.started / _TICKS, 0), 2
+            max(
+                time.clock_gettime(syscalls.CLOCK_BOOTTIME) - process.started / TICKS_PER_SECOND, 0
+            ),
+            2,
         ),
+        cpu_percent=0.0,
+        devices={},
+        owner=None,
+        abandoned=False,
     )
 
 
 def evidence(process: Process) -> ProcessEvidence:
     threads = []
-    with contextlib.suppress(OSError):
-        for tid in sorted(map(int, os.listdir(f"/proc/{process.pid}/task")))[:_MOST_THREADS]:
-            if thread := procfs.read(tid):
-                name = text.printable(thread.name)
-                threads.append(ThreadEvidence(name, thread.state, _wait_channel(tid)))
-    command = text.shorten(text.command_line(procfs.argv(process)), 300)
+    for tid in sorted(procfs.thread_ids(process.pid))[:_MOST_THREADS]:
+        if thread := procfs.read(tid):
+            name = text.printable(thread.name)
+            threads.append(ThreadEvidence(name, thread.state, _wait_channel(tid)))
+    command = text.shorten(text.command_line(procfs.safe_argv(process)), 300)
     channel = _wait_channel(process.pid)
     return ProcessEvidence(process.pid, process.ppid, process.state, channel, command, threads)
 
 
+def evidence_of_stop(process: Process, signum: int, was_sent: bool) -> ProcessEvidence:
+    """Return a process's evidence, with why the stop signal has not ended it."""
+    found, status = evidence(process), procfs.status(process.pid)
+    masks = stacks.Masks(
+        *(procfs.signals_in(status, name) for name in ("ShdPnd", "SigIgn", "SigCgt"))
+    )
+    return replace(found, signal=stacks.why_alive(found, masks, signum, was_sent))
+
+
 def _wait_channel(pid: int) -> str | None:
-    channel = procfs.read_file(f"/proc/{pid}/wchan").decode()
+    channel = procfs.wait_channel(pid)
     return None if channel in ("", "0") else channel
+
+
+class Usage(NamedTuple):
+    """What a run's whole tree uses. The CPU time includes that of processes which have exited."""
+
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    processes: int = 0
+
+
+def usage_of_trees(keepers: Mapping[str, Identity]) -> dict[str, Usage]:
+    """Return what the descendants of each keeper use, from one scan."""
+    table = {process.pid: process for process in procfs.scan()}
+    children, found = procfs.by_parent(table.values()), {}
+    for name, (pid, started) in keepers.items():
+        if (keeper := table.get(pid)) and keeper.started == started:
+            tree = procfs.below(pid, children)
+            ticks = keeper.reaped_cpu_ticks + sum(p.cpu_ticks + p.reaped_cpu_ticks for p in tree)
+            sizes = [procfs.memory_bytes(process.pid) for process in tree if process.alive]
+            found[name] = Usage(ticks / TICKS_PER_SECOND, sum(sizes), len(sizes))
+    return found

@@ -1,12 +1,18 @@
-"""The daemon's tasks, and how they wait for changes."""
+"""The daemon's tasks, how they wait for changes, and pauses of the whole daemon."""
 
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from nodectl.host.loop import until_tick
+
 T = TypeVar("T")
+_TICK = 1.0
+_LONGEST_TICK = 1.25
 
 
 class Tasks:
@@ -39,7 +45,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.revision = 0
-        """Counts the announcements, for those who cache something."""
+        """Counts the announcements, so that a cache can tell when it is stale."""
         self._event = asyncio.Event()
 
     def announce(self) -> None:
@@ -55,6 +61,32 @@ class Changes:
                     await self._event.wait()
         return bool(condition())
 
-    async def after(self, revision: int) -> None:
+    async def after(self, revision: int, timeout: float | None = None) -> None:
         """Wait until something has been announced since `revision`."""
-        await self.until(lambda: self.revision != revision)
+        await self.until(lambda: self.revision != revision, timeout)
+
+
+class Pauses:
+    """Notices when the daemon has not been running, as on a paused machine.
+
+    The monotonic clock keeps running meanwhile, but that time must not count against a service.
+    """
+
+    def __init__(self, on_pause: Callable[[float], None]) -> None:
+        """`on_pause` is called after each pause, with an upper bound on its length in seconds."""
+        self._on_pause = on_pause
+        self._awake_at = math.inf
+        self._ended_at = 0.0
+
+    def watch(self) -> None:
+        self.last()
+        self._awake_at = time.monotonic()
+        asyncio.get_running_loop().call_later(until_tick(_TICK), self.watch)
+
+    def last(self) -> float:
+        """Return when the last pause ended, which may be now, or 0 if there has been none."""
+        now = time.monotonic()
+        if (gap := now - self._awake_at) > _LONGEST_TICK:
+            self._awake_at = self._ended_at = now
+            self._on_pause(gap)
+        return self._ended_at

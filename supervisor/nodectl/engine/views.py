@@ -2,79 +2,31 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
+from functools import partial
 
-from msgspec import Struct
+from msgspec import to_builtins
 
-from nodectl.core import health, probes
+from nodectl.core import answers, health, probes
 from nodectl.core.health import Health
-from nodectl.core.orphans import Lineage
 from nodectl.core.reports import ExitReport
 from nodectl.core.run import Member, Run, Tally
-from nodectl.core.service import Phase, Service
-from nodectl.engine import orphans, processes, usage
-from nodectl.engine.config_watch import ConfigWatch
+from nodectl.core.service import Service
+from nodectl.engine import blocking, processes
 from nodectl.engine.engine import Engine
-from nodectl.engine.processes import Row
-from nodectl.engine.runner import Runner
-from nodectl.engine.shortage import HinderedError
-from nodectl.engine.usage import Usage
-from nodectl.host import procfs
+from nodectl.engine.processes import Usage
+from nodectl.linux import procfs
 
 _CPU_SAMPLE = 0.25
-_TRACE_WITHIN = 2.0
-
-_Trees = list[tuple[Runner, list[Member]]]
-
-
-class Endpoints(Struct):
-    http: str | None = None
-    grpc: str | None = None
-
-
-class ServiceStatus(Struct, frozen=True):
-    name: str
-    state: Phase
-    ready: bool
-    required: bool
-    pid: int | None
-    restarts: int
-    seconds: float
-    seconds_left: float | None
-    detail: str
-    last_exit: ExitReport | None
-    dropped_bytes: int
-
-
-class Status(Struct, frozen=True):
-    """`docs/api.md` explains each field. In the JSON, the observers' sections stand beside them."""
-
-    name: str
-    running: bool
-    ready: bool
-    degraded: bool
-    stopping: bool
-    reasons: list[str]
-    warnings: list[str]
-    seconds: float
-    version: str
-    config: str | None
-    state_dir: str
-    containment: str
-    containment_note: str
-    pids: dict[str, int]
-    endpoints: Endpoints
-    services: list[ServiceStatus]
+_CONFIG_TIMEOUT = 1.0
 
 
 class Views:
     def __init__(self, engine: Engine, version: str) -> None:
         self.engine = engine
         self.version = version
-        self.endpoints = Endpoints()
-        self.config = ConfigWatch(engine.state)
+        self.endpoints: dict[str, str | None] = {"http": None, "grpc": None}
         self._health: tuple[int, Health] | None = None
 
     def health(self) -> Health:
@@ -103,11 +55,11 @@ class Views:
         ]
         return sum(count.dropped for count in counts if count) + self.engine.observers.dropped(name)
 
-    def service(self, service: Service) -> ServiceStatus:
+    def service(self, service: Service) -> answers.Service:
         name, now, state = service.spec.name, time.monotonic(), self.engine.state
-        return ServiceStatus(
+        return answers.Service(
             name=name,
-            state=service.phase,
+            state=service.phase.value,
             ready=service.ready,
             required=service.spec.required,
             pid=service.pid,
@@ -115,14 +67,14 @@ class Views:
             seconds=round(now - service.since, 3),
             seconds_left=service.timer and round(max(service.timer - now, 0), 3),
             detail=health.detail(state.node, state.runs, service),
-            last_exit=ExitReport.of(service.last_exit) if service.last_exit else None,
+            last_exit=to_builtins(service.last_exit and ExitReport.of(service.last_exit)),
             dropped_bytes=self.dropped(service),
         )
 
-    def status(self) -> Status:
+    def status(self) -> answers.Status:
         engine, found = self.engine, self.health()
         launch = engine.state.launch
-        return Status(
+        return answers.Status(
             name=launch.invocation.name,
             running=True,
             ready=found.ready,
@@ -138,44 +90,40 @@ class Views:
             containment_note=launch.containment_note,
             pids={"launcher": engine.keepers.launcher_identity[0], "daemon": os.getpid()},
             endpoints=self.endpoints,
+            ray=engine.observers.sections().get("ray"),
             services=[self.service(service) for service in engine.node.services.values()],
         )
 
-    async def processes(self, own: bool) -> list[Row]:
+    async def changed_files(self) -> list[str]:
+        """Return the config's files that differ from what was read, or none if that is unknown."""
+        from nodectl.config import files  # Imported late, so that launches come first.
+
+        state, changed = self.engine.state, []
+        if (config := state.launch.invocation.config) and (then := state.sources):
+            with contextlib.suppress(*blocking.NO_ANSWER):
+                look = partial(files.changed, config, then)
+                changed = await blocking.call("the config's files", look, _CONFIG_TIMEOUT)
+        # Out of descriptors, a file that could not be opened only looks changed.
+        return changed if changed and state.sources is then and not blocking.shortage() else []
+
+    async def processes(self, own: bool) -> list[answers.Process]:
         """Return every process, parents first. With `own`, those of nodectl are included."""
         began = time.monotonic()
-        rows, _ = await self._rows(own)
-        earlier = {row.pid: row.cpu_seconds for row in rows}
+        rows = await self._rows(own)
+        earlier = {row["pid"]: row["cpu_seconds"] for row in rows}
         await asyncio.sleep(_CPU_SAMPLE)
         span = time.monotonic() - began
-        rows, trees = await self._rows(own)
-        lineages = await self._trace(trees)
+        rows = await self._rows(own)
         for row in rows:
-            if found := lineages.get(row.pid):
-                row.role, row.owner, row.abandoned = found.role, found.owner, found.abandoned
-            used = row.cpu_seconds - earlier.get(row.pid, 0.0)
-            row.cpu_percent = round(max(100 * used / span, 0), 1)
+            used = row["cpu_seconds"] - earlier.get(row["pid"], 0.0)
+            row["cpu_percent"] = round(max(100 * used / span, 0), 1)
         await self.engine.observers.describe(rows)
         return rows
 
-    async def _trace(self, trees: _Trees) -> dict[int, Lineage]:
-        """Return what can be learnt of the owners in time. The table is of use without them."""
-        found: dict[int, Lineage] = {}
-        for runner, members in trees:
-            try:
-                with contextlib.suppress(TimeoutError, HinderedError):
-                    async with asyncio.timeout(_TRACE_WITHIN):
-                        found |= await orphans.examine(runner, members)
-            except Exception:
-                logging.exception("the owners of processes could not be traced")
-        return found
-
-    async def _rows(self, own: bool) -> tuple[list[Row], _Trees]:
-        """Return the table, and the processes of each run without its helpers."""
+    async def _rows(self, own: bool) -> list[answers.Process]:
         engine = self.engine
-        children = procfs.by_parent(await asyncio.to_thread(procfs.scan))
+        children = await processes.scan()
         listed: list[tuple[procfs.Process | None, str | None, str]] = []
-        trees: _Trees = []
         if own:
             listed.append((procfs.find(engine.keepers.launcher_identity), None, "launcher"))
             listed.append((procfs.read(engine.launcher.warden.pid or 0), None, "warden"))
@@ -187,18 +135,25 @@ class Views:
                 if own and keeper.identity:
                     listed.append((procfs.find(keeper.identity), name, "keeper"))
                 tree = processes.members(keeper, children)
+                roles = {}
                 if not purpose:
-                    trees.append((runner, [*map(processes.member, tree)]))
-                roles = {} if purpose else runner.driver.roles(trees[-1][1])
+                    roles = runner.backend.roles(await runner.context.read(partial(_members, tree)))
                 other = "probe" if purpose in (probes.READY, probes.LIVE) else "hook"
                 listed += [(process, name, roles.get(process.pid, other)) for process in tree]
-        rows = await asyncio.to_thread(
-            lambda: [processes.row(p, name, role) for p, name, role in listed if p]
+        return await blocking.call(
+            "the processes' command lines",
+            lambda: [processes.row(p, name, role) for p, name, role in listed if p],
+            processes.SCAN_TIMEOUT,
         )
-        return rows, trees
 
     async def usage(self) -> dict[str, Usage]:
         """Return what the current run of each service uses."""
         handles = ((name, runner.context.keeper) for name, runner in self.engine.runners.items())
         keepers = {name: keeper.identity for name, keeper in handles if keeper.identity}
-        return await asyncio.to_thread(usage.of_trees, keepers)
+        return await blocking.call(
+            "/proc", partial(processes.usage_of_trees, keepers), processes.SCAN_TIMEOUT
+        )
+
+
+def _members(tree: list[procfs.Process]) -> list[Member]:
+    return [*map(processes.member, tree)]

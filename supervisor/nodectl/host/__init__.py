@@ -1,5 +1,5 @@
 """The processes that own other processes: the launcher, the warden and the keepers.
 
-They outlive an install and are forked by the thousand. So this package uses the standard
+They outlive an upgrade, and keepers are forked by the thousand. So this package uses the standard
 library alone, starts no thread, and imports nothing lazily.
 """

@@ -5,10 +5,12 @@ import signal
 import time
 from collections.abc import Callable
 
-from nodectl.host import cgroups, procfs, trackers
-from nodectl.host.procfs import Process
-from nodectl.host.protocol import Deadlines, Entry, Identity, Wave
-from nodectl.host.trees import Descendants, Remains, Table
+from nodectl.host import trees
+from nodectl.host.protocol import Deadlines, Entry, Wave
+from nodectl.host.relay import Relay
+from nodectl.host.trees import Descendants, Leftovers, Table
+from nodectl.linux import Identity, cgroups, procfs
+from nodectl.linux.procfs import Process
 
 _MOST_NAMED = 500
 _LONGEST_COMMAND = 2000
@@ -19,23 +21,25 @@ _EVERYONE: Wave = {"members": None, "until": math.inf, "kill": False}
 
 class Ladder:
     def __init__(self, journal: Callable[[Entry, list[int]], None]) -> None:
-        """`journal` gets each new entry with the PIDs that it is about, and calls `take_in`."""
+        """`journal` is called with each new entry and its PIDs, and must call `take_in`."""
         self._journal = journal
         self._signal: int = signal.SIGTERM
         self._term_at = self._kill_at = math.inf
         self._waves: list[Wave] | None = None
         self._wave = 0
         self._awaited: list[Process] = []
+        self._relay: Relay | None = None
+        self._made_at = time.monotonic()
         self._acted_at = math.inf
         self._named = 0
         self._trackers: set[tuple[int, int]] = set()
         self.is_killing = False
         self.leader: Identity | None = None
         self.sent: set[tuple[int, int]] = set()
-        """Each PID and signal that was sent to it."""
+        """The pairs of PID and signal that have been sent."""
 
     def take_in(self, entry: Entry, pids: list[int]) -> None:
-        """Learn from an entry of the journal, whether it is new or an earlier warden's."""
+        """Update the state from a journal entry, whether it is new or an earlier warden's."""
         if entry["type"] == "began":
             self.leader = entry.get("leader")
         elif entry["type"] == "killing":
@@ -46,7 +50,7 @@ class Ladder:
             self._acted_at = self._acted_at if self.is_killing else entry["at"]
 
     def has_waited(self, now: float, seconds: float) -> bool:
-        """Return whether the signals began this long ago."""
+        """Return whether the stop's first signal was due at least this long ago."""
         return now >= min(self._term_at, self._kill_at) + seconds
 
     @property
@@ -54,41 +58,74 @@ class Ladder:
         return self._kill_at < math.inf
 
     def schedule(self, deadlines: Deadlines) -> None:
-        """Take new deadlines. They only ever come forward."""
+        """Apply new deadlines. They can only move earlier."""
         self._signal = deadlines["signal"]
         self._term_at = min(self._term_at, deadlines["term_at"])
         self._kill_at = min(self._kill_at, deadlines["kill_at"])
         if deadlines["waves"] is not None:
             self._waves, self._wave, self._awaited = deadlines["waves"], 0, []
 
-    def advance(self, now: float, tree: Descendants | Remains, table: Table, pause: float) -> float:
-        """Do what is due, and return when to be called again: after `pause` or later, if we can."""
+    def advance(
+        self, now: float, tree: Descendants | Leftovers, table: Table, pause: float
+    ) -> float:
+        """Send the signals that are due, and return when to be called again.
+
+        `pause` is the shortest polling interval, though a deadline may come sooner.
+        """
         if now < min(self._term_at, self._kill_at):
             return min(self._term_at, self._kill_at)
         if now >= self._kill_at:
             self._kill(now, tree, table)
             return now + max(self._pause(now), pause)
         until = self._terminate(now, lambda: tree.members(table))
-        # The keeper tells of its own children's exits. For the rest, look often at first.
+        least = pause if self._relay else 0.0
+        # The keeper reports its own children's exits. Other processes are polled, often at first.
         parent = self._awaited[-1].ppid if self._awaited else None
         told = isinstance(tree, Descendants) and parent == tree.keeper
         pause = max(_LONGEST_PAUSE if told else self._pause(now), pause)
-        return min(now + pause, until, self._kill_at)
+        return min(now + pause, max(until, now + least), self._kill_at)
+
+    def _advance_relay(self, wave: Wave, everyone: list[Process]) -> tuple[list[Process], bool]:
+        """Return the wave's processes, and whether the relay must be called again at once."""
+        is_new = not self._relay
+        self._relay = self._relay or Relay(
+            wave["members"] or (), self._signal, self._send_stop_signal
+        )
+        members = self._relay.family(everyone) if wave.get("family") else everyone
+        # An earlier warden's relay, or a heal in the daemon, may have left processes in SIGSTOP.
+        if is_new and (self._term_at < self._made_at or wave.get("told")):
+            self.sent.update((pid, self._signal) for pid in wave.get("told", ()))
+            for process in members:
+                procfs.send_signal(process.identity, signal.SIGCONT)
+        return members, self._relay.advance(members)
+
+    def _send_stop_signal(self, processes: list[Process]) -> None:
+        self._send(self._without_trackers(processes, look=True), self._signal)
 
     def _pause(self, now: float) -> float:
         since = self._term_at if self._acted_at == math.inf else self._acted_at
         return min(max((now - since) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _terminate(self, now: float, everyone: Callable[[], list[Process]]) -> float:
-        waves = [*(self._waves or [self._leader_first()]), _EVERYONE]
+        waves = [*(self._waves or [{**_EVERYONE, "relay": True}]), _EVERYONE]
         while True:
             wave = waves[self._wave]
+            if wave.get("relay"):
+                leaders = wave["members"] or ([self.leader] if self.leader else [])
+                members, is_watching = self._advance_relay({**wave, "members": leaders}, everyone())
+                self._awaited = []
+                if (members or not wave.get("family")) and now < wave["until"]:
+                    soonest = _SHORTEST_PAUSE if is_watching else self._pause(now)
+                    return min(now + soonest, wave["until"])
+                self._send(members if wave["kill"] else [], signal.SIGKILL)
+                self._wave += 1
+                continue
             while self._awaited and not procfs.find(self._awaited[-1].identity):
                 self._awaited.pop()
             if not self._awaited:
                 members = _members(wave, waves[self._wave + 1 :], everyone)
                 self._awaited = self._without_trackers(members, look=True)
-                self._send(self._awaited, self._signal)
+                self._send(self._awaited, wave.get("signal", self._signal))
                 wave["until"] = min(wave["until"], now + wave.get("within", math.inf))
             waits = bool(self._awaited) or wave.get("pause", False)
             if wave is _EVERYONE or (waits and now < wave["until"]):
@@ -97,27 +134,23 @@ class Ladder:
                 self._send(_live([process.identity for process in self._awaited]), signal.SIGKILL)
             self._wave, self._awaited = self._wave + 1, []
 
-    def _leader_first(self) -> Wave:
-        members: list[Identity] = [self.leader] if self.leader else []
-        return {"members": members, "until": (self._term_at + self._kill_at) / 2, "kill": False}
-
-    def _kill(self, now: float, tree: Descendants | Remains, table: Table) -> None:
+    def _kill(self, now: float, tree: Descendants | Leftovers, table: Table) -> None:
         if is_first := not self.is_killing:
             self._journal({"type": "killing", "at": time.monotonic()}, [])
         members = tree.members(table)
-        if in_grace := now < self._acted_at + trackers.GRACE:
-            # One look, so as not to slow the chase of what keeps forking.
+        if in_grace := now < self._acted_at + trees.TRACKER_GRACE:
+            # Look for trackers only once, since it slows the race against processes that fork.
             members = self._without_trackers(members, look=is_first)
         # The youngest first: it is the one most likely to fork again.
         self._send(members[::-1], signal.SIGKILL)
-        # Ask for each tracker by itself: a walk of the tree can miss one whose parent is dying.
+        # Check each tracker by its identity: a tree walk can miss one whose parent is dying.
         if tree.cgroup and not (in_grace and any(map(procfs.find, self._trackers))):
             cgroups.kill(tree.cgroup)
 
     def _without_trackers(self, processes: list[Process], look: bool) -> list[Process]:
-        """Leave out the resource trackers. They are remembered: one that exits has no command."""
+        """Leave out the trackers. Remember them, since an exiting process has no command line."""
         for process in processes if look else ():
-            if trackers.is_tracker(procfs.argv(process)):
+            if trees.is_tracker_process(process):
                 self._trackers.add(process.identity)
                 procfs.send_signal(process.identity, signal.SIGCONT)
         return [process for process in processes if process.identity not in self._trackers]
@@ -164,4 +197,4 @@ def _live(identities: list[Identity]) -> list[Process]:
 
 
 def _command(process: Process) -> list[str]:
-    return "\0".join(procfs.argv(process))[:_LONGEST_COMMAND].split("\0")
+    return "\0".join(procfs.safe_argv(process))[:_LONGEST_COMMAND].split("\0")

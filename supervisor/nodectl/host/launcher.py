@@ -1,12 +1,11 @@
 """The launcher: the one process of a node that has to stay alive.
 
 It forks keepers when the warden asks, holds the listening sockets, and replaces a daemon or a
-warden that dies or falls silent. It never waits for the disk. It is the main process under
-systemd and PID 1 in a container.
-
-It is started with a handover in its environment: see `protocol.Handover`.
+warden that dies or stops sending heartbeats. It never waits for the disk. It is the main process
+under systemd and PID 1 in a container. It is started with a `protocol.Handover` in its environment.
 """
 
+import contextlib
 import enum
 import gc
 import math
@@ -17,12 +16,11 @@ import sys
 import time
 from typing import NoReturn
 
-from nodectl.host import cgroups, linux, notify, parked, procfs, records, signals, trackers, warden
-from nodectl.host import handover as handovers
-from nodectl.host.channel import Channel, Loop
-from nodectl.host.complaints import Complaints
+from nodectl.host import disk, folder, signals, trees, warden
+from nodectl.host.children import Keepers
+from nodectl.host.disk import WarningLog
 from nodectl.host.folder import Folder, sign_lock
-from nodectl.host.keepers import Keepers
+from nodectl.host.loop import Channel, Loop
 from nodectl.host.protocol import (
     PROTOCOL,
     Exit,
@@ -32,28 +30,31 @@ from nodectl.host.protocol import (
     Upgrade,
 )
 from nodectl.host.signals import Meaning
-from nodectl.host.silence import Silence
+from nodectl.linux import cgroups, fs, procfs, syscalls, systemd
+from nodectl.linux.procfs import Silence
 
 _BOOT_ATTEMPTS = 3
 _PROVEN_AFTER = 3.0
 """A daemon that crashes within this time counts as a failed boot, even after a heartbeat."""
 _DEFAULT_BUDGET = 60.0
-"""The longest stop, until a daemon has said what the config allows."""
+"""The most seconds that a stop may take, until a daemon has sent the config's `Budget`."""
+_EXIT_TIMEOUT = 1.0
 _KILL_AFTER = 1.0
 _GIVE_UP_AFTER = 9.0
 _REAP_BATCH = 256
-_DISK_PATIENCE = 0.5
+_DISK_TIMEOUT = 0.5
 _NOT_STARTED = 127
+_NICE = -12
 
 
 class _Phase(enum.Enum):
-    """What is expected of the daemon. The value is how many seconds it may be silent."""
+    """The daemon's state. Each value is the heartbeat timeout in that state, in seconds."""
 
     BOOTING = 60.0
     """It has not sent its first heartbeat."""
     SERVING = 10.0
     SUSPECTED = 2.5
-    """A `stop` has got no answer from it."""
+    """A command such as `stop` got no answer from it, and has sent us `signals.NUDGE`."""
 
 
 class Launcher:
@@ -61,10 +62,10 @@ class Launcher:
         self._handover = handover
         self._folder = Folder(handover["folder"])
         self._loop = Loop()
-        self._complaints = Complaints(to_file=not handover["foreground"])
-        # Others find the lock among our descriptors, if its folder is removed.
-        self._lock_place = os.open(f"/proc/self/fd/{handover['fds']['lock']}", linux.O_PATH)
-        self._lock = parked.Parked(handover["fds"].pop("lock"))
+        self._complaints = WarningLog(to_file=not handover["foreground"])
+        # If the state folder is removed, commands find the node by this link in /proc/PID/fd.
+        self._lock_place = procfs.reopen("self", handover["fds"]["lock"], syscalls.O_PATH)
+        self._lock = disk.Parked(handover["fds"].pop("lock"))
         self._keepers = Keepers(handover, self._loop, self._complaints, self._announce_warden)
         self._daemon: int | None = None
         self._channel: Channel[ToLauncher, FromLauncher] | None = None
@@ -82,33 +83,36 @@ class Launcher:
         self._signals = signals.Receiver()
         self._for_command: list[int] = []
         self._interrupted = False
-        """Whether a Ctrl-C went to the COMMAND alone."""
+        """Whether we have left a Ctrl-C to the COMMAND of `run`, without stopping the node."""
 
     def run(self) -> NoReturn:
-        linux.set_name(warden.LAUNCHER)
-        linux.become_subreaper()
+        syscalls.set_name(warden.LAUNCHER)
+        syscalls.become_subreaper()
         if self._handover["sole_reaper"] is None:
             # PID 1 inherits the orphans of `kubectl exec`, and `exec nodectl` a shell's children.
             self._handover["sole_reaper"] = os.getpid() != 1 and not self._reap()
         self._loop.add(self._signals.fd, self._take_signals)
-        gc.freeze()  # A collection in a keeper would copy the pages that it shares with us.
-        watchdog = notify.watchdog_period()
-        fed_at = -math.inf
+        gc.freeze()  # A garbage collection in a keeper would copy the pages shared with us.
+        gc.set_threshold(5000)  # The warden inherits this. `daemon.main` gives the reason.
+        watchdog = systemd.watchdog_period()
+        fed_at, now = -math.inf, time.monotonic()
         while True:
             self._reap()
-            now = time.monotonic()
-            wake_at = min(self._tend_daemon(now), self._keepers.tend(now), self._back_up_stop(now))
-            if watchdog:
-                if now >= fed_at + watchdog / 4:
-                    notify.tell_systemd("WATCHDOG=1")
-                    fed_at = now
-                wake_at = min(wake_at, fed_at + watchdog / 4)
-            # Wait in short turns. A turn that took longer means that we were frozen too, and
-            # that time does not count as the silence of others.
-            self._loop.turn(min(wake_at - now, 1.0))
-            frozen = max(time.monotonic() - now - 1.2, 0)
+            # A turn waits 1.1 s at most. If it took longer, we were frozen too, so the excess does
+            # not count against the heartbeat timeouts of the daemon and the warden.
+            before, now = now, time.monotonic()
+            frozen = max(now - before - 1.2, 0)
             self._silence.excuse(frozen)
             self._keepers.silence.excuse(frozen)
+            wake_at = min(
+                self._tend_daemon(now), self._keepers.tend(now), self._enforce_stop_deadline(now)
+            )
+            if watchdog:
+                if now >= fed_at + watchdog / 4:
+                    systemd.tell_systemd("WATCHDOG=1")
+                    fed_at = now
+                wake_at = min(wake_at, fed_at + watchdog / 4)
+            self._loop.turn(min(wake_at - now, 1.1))
 
     # The daemon
 
@@ -119,7 +123,13 @@ class Launcher:
             if now < self._boot_at:
                 return self._boot_at
             self._start_daemon(now)
-        elif (lasted := self._silence.lasted(self._daemon, now)) >= self._phase.value:
+        elif (lasted := self._silence.lasted(self._daemon, now)) >= _EXIT_TIMEOUT and (
+            (daemon := procfs.read(self._daemon)) and daemon.state == "Z"
+        ):  # It has ended, but cannot be reaped while one of its threads waits for a disk.
+            status = procfs.wait_status(daemon) or signal.SIGKILL
+            self._take_exit(daemon.pid, os.waitstatus_to_exitcode(status))
+            return now
+        elif lasted >= self._phase.value:
             self._killed_for = f"was silent for {lasted:.0f}s"
             os.kill(self._daemon, signal.SIGKILL)  # An unreaped child's PID is not reused.
             self._silence = Silence(now)
@@ -152,14 +162,14 @@ class Launcher:
 
     def _become_daemon(self, connection: socket.socket) -> NoReturn:
         try:
-            os.setpgid(0, 0)  # That keeps a terminal's Ctrl-C for us alone.
+            os.setpgid(0, 0)  # So that a terminal's Ctrl-C reaches only the launcher.
             self._complaints.restore()
             handover = self._handover.copy()
-            own = {"launcher": connection.fileno(), "warden": self._keepers.door.fileno()}
+            own = {"launcher": connection.fileno(), "warden": self._keepers.to_warden.fileno()}
             handover["fds"] = {**handover["fds"], **own, "lock": self._lock.copy()}
             handover.update({"fifos": {}, "keepers": [], "adopted": []})
             sign_lock(handover["fds"]["lock"], [os.getppid(), os.getpid()], handover["foreground"])
-            handovers.execute(sys.executable, "nodectl.daemon", handover)
+            folder.exec_with_handover(sys.executable, "nodectl.daemon", handover)
         except OSError as error:
             os.write(2, f"nodectl: cannot run {sys.executable}: {error.strerror}\n".encode())
         finally:
@@ -195,7 +205,7 @@ class Launcher:
         def take() -> bytes:
             return os.fsencode(self._folder.take_successor() or "")
 
-        return os.fsdecode(parked.attempt(take, _DISK_PATIENCE))
+        return os.fsdecode(disk.attempt(take, _DISK_TIMEOUT))
 
     def _announce_warden(self, replaced: str | None) -> None:
         if self._channel and replaced:
@@ -209,7 +219,7 @@ class Launcher:
                 if now > self._started_at + _PROVEN_AFTER:
                     self._handover["fallback"] = None
             case "notify":
-                notify.tell_systemd(message["text"])
+                systemd.tell_systemd(message["text"])
             case "budget":
                 self._budget = message["seconds"]
             case "stopping":
@@ -222,8 +232,12 @@ class Launcher:
     # Signals
 
     def _take_signals(self) -> None:
-        for number, meaning in self._signals.read():
+        for number, meaning, grace in self._signals.read():
             match meaning:
+                case Meaning.STOP if grace is not None:
+                    # Not added to "asked": a new daemon learns of this stop from `kill_at`.
+                    self._kill_at = min(self._kill_at, time.monotonic() + grace)
+                    self._tell_signal(signal.Signals(number).name, grace)
                 case Meaning.NUDGE:
                     self._boot_at = 0.0
                     if self._phase is _Phase.SERVING:
@@ -239,13 +253,13 @@ class Launcher:
                 case Meaning.TYPED if self._command_has_keys():
                     self._interrupted |= number == signal.SIGINT
                 case Meaning.TYPED if self._interrupted:
-                    self._ask_to_stop("SIGINT")  # The one that ended the COMMAND counts as first.
+                    self._ask_to_stop("SIGINT")  # Count the Ctrl-C that went to the COMMAND too.
                     self._ask_to_stop(signal.Signals(number).name)
                 case Meaning.TYPED | Meaning.STOP:
                     self._ask_to_stop(signal.Signals(number).name)
 
     def _command_has_keys(self) -> bool:
-        """Return whether it is for the COMMAND to decide what a Ctrl-C means."""
+        """Return whether to leave Ctrl-C to the COMMAND of `run`: it runs, and no stop began."""
         return self._handover.get("job_keeper") in self._keepers.pids and self._kill_at == math.inf
 
     def _ask_to_stop(self, name: str) -> None:
@@ -254,9 +268,9 @@ class Launcher:
             self._kill_at = time.monotonic() + self._budget + _Phase.SERVING.value
         self._tell_signal(name)
 
-    def _tell_signal(self, name: str) -> None:
+    def _tell_signal(self, name: str, grace: float | None = None) -> None:
         if self._channel:
-            self._channel.send({"type": "signal", "name": name})
+            self._channel.send({"type": "signal", "name": name, "grace": grace})
 
     def _pass_on(self) -> None:
         while self._channel and self._for_command:
@@ -295,11 +309,11 @@ class Launcher:
 
     # The end
 
-    def _back_up_stop(self, now: float) -> float:
-        """Keep a stop's deadline even if warden and daemon are stuck, as on a hung disk."""
+    def _enforce_stop_deadline(self, now: float) -> float:
+        """Enforce a stop's deadline if warden and daemon hang. Return when to be called again."""
         if now < self._kill_at + _KILL_AFTER:
             return self._kill_at + _KILL_AFTER
-        self._kill_services(spare_trackers=now < self._kill_at + _KILL_AFTER + trackers.GRACE)
+        self._kill_services(spare_trackers=now < self._kill_at + _KILL_AFTER + trees.TRACKER_GRACE)
         if now >= self._kill_at + _GIVE_UP_AFTER and self._phase is not _Phase.BOOTING:
             self._give_up()
         if now >= self._kill_at + _Phase.BOOTING.value or self._failed_boots >= _BOOT_ATTEMPTS:
@@ -318,7 +332,7 @@ class Launcher:
         ours = {*keepers, self._daemon, self._keepers.warden, *self._complaints.writers}
         for root in [os.getpid()] if self._handover["sole_reaper"] else keepers:
             for process in procfs.below(root, children):
-                spared = spare_trackers and trackers.is_tracker(procfs.argv(process))
+                spared = spare_trackers and trees.is_tracker_process(process)
                 if process.pid not in ours and not spared:
                     procfs.send_signal(process.identity, signal.SIGKILL)
 
@@ -331,25 +345,28 @@ class Launcher:
         handover["keepers"], handover["upgraded"] = list(self._keepers.pids), True
         handover["fallback"] = None if action.get("back") else sys.executable
         try:
-            handover["fds"] = {**handover["fds"], "lock": self._lock.copy()}
-            self._complaints.restore()
-            handovers.execute(action["python"], "nodectl.host.launcher", handover)
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(self._complaints.release)
+                on_error.callback(os.close, lock := self._lock.copy())
+                handover["fds"] = {**handover["fds"], "lock": lock}
+                self._complaints.restore()
+                folder.exec_with_handover(action["python"], "nodectl.host.launcher", handover)
         except OSError as error:
             self._complaints.say(f"cannot upgrade: {error}")
 
     def _exit(self, code: int) -> NoReturn:
         self._keepers.release_warden()
-        parked.attempt(lambda: records.remove(self._folder.control), _DISK_PATIENCE)
+        disk.attempt(lambda: folder.remove_file(self._folder.control), _DISK_TIMEOUT)
         deadline = time.monotonic() + 0.5
         while self._reap() and self._has_own_children() and time.monotonic() < deadline:
-            if linux.is_readable(self._signals.fd, deadline - time.monotonic()):
-                linux.read_signalfd(self._signals.fd)
-        for adopted in self._handover.get("adopted", ()):  # No signal tells of their end.
+            if syscalls.is_readable(self._signals.fd, deadline - time.monotonic()):
+                syscalls.read_signalfd(self._signals.fd)
+        for adopted in self._handover.get("adopted", ()):  # Not our children, so no SIGCHLD.
             procfs.await_end(adopted, deadline, pause=0.001)
         if self._handover["cgroup"]:
             cgroups.remove_node(self._handover["cgroup"])
         if self._interrupted and code == 128 + signal.SIGINT:
-            signals.die_of(signal.SIGINT)  # Or the script that called us would carry on.
+            signals.die_of(signal.SIGINT)  # Otherwise a calling shell script would carry on.
         os._exit(code)
 
     def _has_own_children(self) -> bool:
@@ -357,14 +374,19 @@ class Launcher:
 
 
 def main() -> NoReturn:
-    handover = handovers.unpack()
+    handover = folder.take_handover()
     kept = [*handover["fds"].values(), *handover["fifos"].values()]
-    linux.close_all_but(*kept)
+    syscalls.close_all_but(*kept)
     for fd in kept:
         os.set_inheritable(fd, False)
-    linux.raise_file_limit()
+    syscalls.raise_file_limit()
+    fs.retry_in_shortage()
     sign_lock(handover["fds"]["lock"], [os.getpid()], handover["foreground"])
     os.chdir("/")
+    if os.getsid(0) == os.getpid() and not signals.has_terminal():
+        # With autogroups, the kernel shares the CPU equally among sessions. Each run has one and
+        # all of nodectl only this one, so a large, busy node would send its stop signals late.
+        procfs.renice_session(_NICE)
     Launcher(handover).run()
 
 

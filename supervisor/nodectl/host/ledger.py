@@ -5,7 +5,7 @@ new warden finds all that the last one knew under /proc/KEEPER/fd. Keepers outli
 this layout is version 1, and every later warden must read it.
 
 FACTS   What the keeper has seen, as `FACT` records. Only the keeper writes it.
-BELL    A pipe that gets a byte after each fact, and ends when the keeper dies.
+WAKEUP  A pipe that gets a byte when there are new facts, and reads EOF once the keeper is dead.
 NOTES   Fixed fields, then frames from `FRAMES_AT` on, each a `FRAME` header and JSON. The warden
         appends them. For each frame of kind ORDER, the keeper forks a process that carries it out.
 OUTPUT  The pipe that the run writes to.
@@ -20,25 +20,25 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nodectl.host import linux, procfs
+from nodectl.linux import procfs, syscalls
 
-NOTES, FACTS, BELL, OUTPUT, NOTICES, FIRST_FREE = range(3, 9)
+NOTES, FACTS, WAKEUP, OUTPUT, NOTICES, FIRST_FREE = range(3, 9)
 NAME = "nodectl-ledger-1"
 NEW_ORDER = signal.SIGURG
-"""Has the keeper look for orders."""
+"""The signal that tells a keeper to read new orders from NOTES."""
 
 FACT = struct.Struct("<iiqd")
 """A kind, a PID, a value and a time."""
 BEGAN = 1
-"""The keeper's own PID."""
+"""The keeper has started. The PID is its own."""
 FORKED = 2
-"""The PID of a new process, and where its order ends in NOTES."""
+"""The keeper has forked this PID. The value is where its order ends in NOTES."""
 LAUNCHED = 3
 """The leader has called exec. If the value is not 0, it has failed, and ERROR_AT says why."""
 UNFORKED = 4
 """The keeper or the leader could not be forked. The value is the errno."""
 EXITED = 5
-"""A PID and its wait status."""
+"""The keeper has reaped this PID. The value is the wait status."""
 READY = 6
 WATCHDOG = 7
 EMPTY = 8
@@ -77,7 +77,7 @@ def field(text: bytes) -> bytes:
 
 
 class Ledger:
-    """The warden's side of NOTES and FACTS. It can close them, and open them again when needed."""
+    """The warden's handle on NOTES and FACTS. After `close`, it reopens them through /proc."""
 
     def __init__(self, keeper: int | None, fds: dict[int, int]) -> None:
         self.keeper = keeper
@@ -93,7 +93,7 @@ class Ledger:
         with contextlib.ExitStack() as on_error:
             fds = {}
             for number in (NOTES, FACTS):
-                fds[number] = linux.nameless_file(NAME, folder)
+                fds[number] = syscalls.nameless_file(NAME, folder)
                 on_error.callback(os.close, fds[number])
             on_error.pop_all()
         return cls(None, fds)
@@ -103,8 +103,9 @@ class Ledger:
         """Open a live keeper's ledger. Raises `FileNotFoundError` if that process has none."""
         if not is_held_by(keeper):
             raise FileNotFoundError(keeper)
-        found = cls(keeper, {fd: reopen(keeper, fd, os.O_RDWR) for fd in (NOTES, FACTS)})
-        if any(first.pid not in (0, keeper) for first in found.facts(1)):  # It is a leader.
+        found = cls(keeper, {fd: procfs.reopen(keeper, fd, os.O_RDWR) for fd in (NOTES, FACTS)})
+        # A leader has its keeper's descriptors too, for a moment after the fork.
+        if any(first.pid not in (0, keeper) for first in found.facts(1)):
             found.close()
             raise FileNotFoundError(keeper)
         found.rewind(0)
@@ -112,22 +113,24 @@ class Ledger:
 
     def fd(self, number: int) -> int:
         if number not in self._fds:
-            # Looked at before it is opened, since the PID may be another process's by now.
-            place = reopen(self.keeper, number, linux.O_PATH)
+            if self.keeper is None:
+                raise FileNotFoundError("the run has no keeper")
+            # Check the inode through O_PATH before the real open: the PID may have been reused.
+            place = procfs.reopen(self.keeper, number, syscalls.O_PATH)
             try:
                 if os.fstat(place).st_ino != self._inodes[number]:
                     raise FileNotFoundError(self.keeper)
-                self._fds[number] = reopen("self", place, os.O_RDWR)
+                self._fds[number] = procfs.reopen("self", place, os.O_RDWR)
             finally:
                 os.close(place)
         return self._fds[number]
 
     def identify_keeper(self) -> tuple[int, int]:
-        """Return the keeper's identity. If it is dead, that matches no heir of its PID."""
+        """Return the keeper's identity. If it is dead, return one that matches no process."""
         assert self.keeper
         process = procfs.read(self.keeper)
         try:
-            is_keeper = os.stat(f"/proc/{self.keeper}/fd/{FACTS}").st_ino == self._inodes[FACTS]
+            is_keeper = os.stat(procfs.fd_path(self.keeper, FACTS)).st_ino == self._inodes[FACTS]
         except PermissionError:
             is_keeper = bool(process and process.ppid == os.getppid() != 1)
         except OSError:
@@ -154,7 +157,7 @@ class Ledger:
         return json.loads(os.pread(fd, end - start, start))
 
     def load(self) -> list[tuple[int, int, Any]]:
-        """Return the kind, end and content of each frame. A torn last one is removed."""
+        """Return the kind, end and content of each frame. A half-written last one is removed."""
         fd, found = self.fd(NOTES), []
         for kind, start, self._end in frames(fd, FRAMES_AT):
             found.append((kind, self._end, json.loads(os.pread(fd, self._end - start, start))))
@@ -172,7 +175,7 @@ class Ledger:
         return b""
 
     def rewind(self, position: int) -> None:
-        """Read on from some facts before this position."""
+        """Read FACTS again from a little before this position, to recover the recent exits."""
         self.read_to = max(position - _KEPT_FACTS, 0)
 
     def facts(self, most: int) -> Iterator[Fact]:
@@ -189,16 +192,8 @@ class Ledger:
     def free_old_facts(self) -> None:
         self._freed = self.read_to - _KEPT_FACTS
         with contextlib.suppress(OSError):
-            linux.punch_hole(self.fd(FACTS), self._freed)
+            syscalls.punch_hole(self.fd(FACTS), self._freed)
 
 
 def is_held_by(pid: int) -> bool:
-    """Return whether this process has a ledger. A keeper of nodectl 0.1 has none."""
-    try:
-        return NAME in os.readlink(f"/proc/{pid}/fd/{NOTES}")
-    except OSError:
-        return False
-
-
-def reopen(pid: int | str | None, fd: int, flags: int) -> int:
-    return os.open(f"/proc/{pid}/fd/{fd}", flags)
+    return NAME in (procfs.fd_target(pid, NOTES) or "")

@@ -11,26 +11,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict
 
+from nodectl.linux import Identity
+
 PROTOCOL = 2
-"""In protocol 1, each keeper spoke for itself on a socket in the state folder, and the launcher
-took `Spawn`. The messages about a run are the same in both, so such keepers are still adopted."""
-
-CANNOT_START = "cannot start a process"
-"""How the error begins if a launch failed for lack of something that nodectl needs."""
-
-Identity = Sequence[int]
-"""A PID and its start time in clock ticks. Within one boot, that names one process for good.
-
-For a process that `hidepid` hides, the second number is minus its parent's PID.
-"""
 
 
 def encode(message: Mapping[str, object]) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
-# From the daemon, about one run. `ToKeeper` and `FromKeeper` are named for protocol 1: today the
-# warden takes and sends these messages.
+# From the daemon, about one run.
 
 
 class Wave(TypedDict):
@@ -39,19 +29,28 @@ class Wave(TypedDict):
     members: list[Identity] | None
     """None stands for every process that no later wave names."""
     roots: NotRequired[bool]
-    """Whether, of those, a process is left out for as long as its parent is one of them."""
+    """Whether to leave out each process whose parent is in this wave too."""
+    relay: NotRequired[bool]
+    """Whether the signal spreads down from the members, or else the leader: see `relay.py`."""
+    family: NotRequired[bool]
+    """Whether the relay reaches only the members and their descendants. If not, it reaches the
+    whole run, so this is the only wave and lasts until SIGKILL."""
+    told: NotRequired[Sequence[int]]
+    """The PIDs that have had the signal from the daemon, and do not get it from the relay again."""
+    signal: NotRequired[int]
+    """The signal to send in place of the stop signal."""
     until: float
     """When the next wave begins at the latest."""
     within: NotRequired[float]
     """The most seconds that this wave may take."""
     pause: NotRequired[bool]
-    """Whether it takes all of its time even without members, so that the daemon can act."""
+    """Whether the wave lasts its full time even without members, so that the daemon can act."""
     kill: bool
     """Whether members that are left when its time is up get SIGKILL."""
 
 
 class Deadlines(TypedDict):
-    """When a run is to be stopped. Repeating them can only bring them forward."""
+    """When a run gets its stop signal and SIGKILL. A later message can only make them earlier."""
 
     signal: int
     term_at: float
@@ -74,8 +73,8 @@ class Watch(TypedDict):
 class Start(TypedDict):
     """Start one more process in the run, and watch it. Answered by `Started`.
 
-    It gets what the leader got, except for these fields. The warden ignores a repeated message,
-    and one that comes during a stop.
+    It is launched like the leader, except for the fields below. The warden ignores a repeated
+    message, and one that comes during a stop.
     """
 
     type: Literal["start"]
@@ -86,6 +85,7 @@ class Start(TypedDict):
     env: dict[str, str]
     streams: Sequence[str | None]
     """The files to append its standard output and error to. None stands for the run's log."""
+    directory: str
 
 
 class Follow(TypedDict):
@@ -94,13 +94,24 @@ class Follow(TypedDict):
     type: Literal["follow"]
 
 
-class Taken(TypedDict):
-    """The journal was read to its end. A keeper of protocol 1 may be waiting for this."""
+class Cap(TypedDict):
+    """Use these limits for the run's log from now on: bytes per segment, and bytes in all."""
 
-    type: Literal["taken"]
+    type: Literal["cap"]
+    size: int
+    total: int
 
 
-ToKeeper = Stop | Watch | Start | Follow | Taken
+class Listen(TypedDict):
+    """Pass on each WATCHDOG=1 that the run has sent, and then answer with `Heard`.
+
+    No answer comes while the keeper may have unread ones, or while the output waits for the disk.
+    """
+
+    type: Literal["listen"]
+
+
+RunRequest = Stop | Watch | Start | Follow | Cap | Listen
 
 
 # From the daemon to the warden
@@ -119,7 +130,7 @@ class LogSettings(TypedDict):
     total: int
 
 
-class Remains(TypedDict):
+class Leftovers(TypedDict):
     """What is known of a run whose keeper was killed."""
 
     leader: Identity | None
@@ -128,7 +139,7 @@ class Remains(TypedDict):
     proved: bool
     """Whether the new keeper is sure to find all processes of the run."""
     in_job: NotRequired[bool]
-    """Whether the run may share its session with processes that are not ours."""
+    """Whether the run is `Spawn.in_job`, and so may share a session with other programs."""
 
 
 class Spawn(TypedDict):
@@ -137,7 +148,7 @@ class Spawn(TypedDict):
     type: Literal["spawn"]
     run: str
     marker: str
-    """The value of NODECTL_RUN, by which the run's processes are known without their keeper."""
+    """The value of NODECTL_RUN, which identifies the run's processes if its keeper dies."""
     argv: Sequence[str]
     env: dict[str, str]
     directory: str
@@ -157,11 +168,14 @@ class Spawn(TypedDict):
     """Set by the warden for an attached run at a terminal. Keeper and leader then stay in the
     launcher's process group, which is the job that the shell and the terminal control."""
     discard_stdout: bool
+    keep_oom_score: NotRequired[bool]
+    """Whether the leader inherits nodectl's negative `oom_score_adj`, as under `ray start`."""
     notify: bool
     """Whether the leader gets a NOTIFY_SOCKET."""
     stop: Deadlines | None
-    remains: Remains | None
-    """If set, start nothing, and hold what a killed keeper left."""
+    """A helper's timeout. Unlike a `Stop`, it is extended by any time that the node was frozen."""
+    remains: Leftovers | None
+    """If set, start nothing, and take over the processes that a killed keeper left."""
 
 
 class Order(Spawn):
@@ -176,18 +190,18 @@ class Order(Spawn):
 
 
 class Attach(TypedDict):
-    """Send all that is known of this run, and from then on all that happens to it."""
+    """Subscribe to a run: send its journal so far, and then each update."""
 
     type: Literal["attach"]
     run: str
     spawn: Spawn | None
-    """What to launch first, unless that has been done."""
+    """The run to launch first, unless it has been launched already."""
 
 
 class ToRun(TypedDict):
     type: Literal["to"]
     run: str
-    message: ToKeeper
+    message: RunRequest
 
 
 class Forget(TypedDict):
@@ -231,7 +245,7 @@ class Stopping(TypedDict):
 
 
 class Reloaded(TypedDict):
-    """This many SIGHUPs have been acted on, and need not be repeated to a new daemon."""
+    """This many SIGHUPs have been handled, and need not be repeated to a new daemon."""
 
     type: Literal["reloaded"]
     hangups: int
@@ -245,12 +259,12 @@ class Exit(TypedDict):
 
 
 class Upgrade(TypedDict):
-    """Once the daemon has exited, become the launcher of this interpreter."""
+    """Once the daemon has exited, exec a new launcher with this interpreter."""
 
     type: Literal["upgrade"]
     python: str
     back: NotRequired[bool]
-    """Set by the launcher itself, when there is no working interpreter to fall back on."""
+    """Set by the launcher when the interpreter that it leaves is broken, and so is no fallback."""
 
 
 ToLauncher = Alive | Notify | Budget | Stopping | Reloaded | Exit | Upgrade
@@ -273,11 +287,11 @@ class NewKeeper(TypedDict):
     order_end: int
     """Where the leader's order ends in the ledger, or 0 if there is to be no leader."""
     count: int
-    """How many of the descriptors are its own: one to `Hold`, and then its ledger."""
+    """How many of the message's descriptors are for this keeper: the run's pipe, then a ledger."""
 
 
 class Fork(TypedDict):
-    """Fork up to `MOST_FORKS` keepers. Those of one message share the most memory."""
+    """Fork up to `MOST_FORKS` keepers. Keepers forked in one batch share the most memory."""
 
     type: Literal["fork"]
     keepers: list[NewKeeper]
@@ -299,7 +313,7 @@ class Hello(TypedDict):
     signals: list[str]
     """The stop signals that the launcher has received."""
     hangups: NotRequired[int]
-    """How many SIGHUPs no daemon has acted on."""
+    """How many SIGHUPs still wait for a reload."""
     kill_at: float | None
     replaced: str | None
     """How the last daemon ended, if it failed."""
@@ -308,6 +322,8 @@ class Hello(TypedDict):
 class Signal(TypedDict):
     type: Literal["signal"]
     name: str
+    grace: NotRequired[float | None]
+    """The grace period of a `stop` that could reach only the launcher."""
 
 
 class PassOn(TypedDict):
@@ -335,19 +351,19 @@ FromLauncher = Hello | Signal | PassOn | NewWarden
 class Began(TypedDict):
     type: Literal["began"]
     at: float
-    protocol: int
     boot: str
     keeper: Identity
     offset: int
     """Where the run's output begins in the service's log."""
     cgroup: str | None
     marker: str
-    remains: Remains | None
+    remains: Leftovers | None
     in_job: NotRequired[bool]
     leader: NotRequired[Identity]
     """Added once the leader is forked."""
+    protocol: int
     starts: NotRequired[bool]
-    """Whether `Start` works for this run."""
+    """Only a daemon of release 0.2, after a failed upgrade, reads `protocol` and `starts`."""
 
 
 class Launched(TypedDict):
@@ -364,7 +380,13 @@ class Refused(TypedDict):
     type: Literal["refused"]
     at: float
     error: str
-    """It begins with `CANNOT_START` if the trouble is nodectl's own, as when no process is free."""
+    shortage: NotRequired[bool]
+    """Whether nodectl itself lacked a resource, such as a free process or descriptor."""
+
+
+def refusal_in_shortage(why: object, at: float) -> Refused:
+    error = f"cannot start a process: {why}"
+    return {"type": "refused", "at": at, "error": error, "shortage": True}
 
 
 class Started(TypedDict):
@@ -390,7 +412,7 @@ class Reaped(TypedDict):
     code: int | None
     signal: int | None
     ours: bool
-    """Whether the warden had sent that signal, or in protocol 1 the keeper."""
+    """Whether the warden had sent that signal."""
     oom: bool
 
 
@@ -410,7 +432,7 @@ class Signalled(TypedDict):
 
 
 class Killing(TypedDict):
-    """The time for SIGKILL has come."""
+    """The deadline has passed, and the warden begins to send SIGKILL."""
 
     type: Literal["killing"]
     at: float
@@ -450,7 +472,14 @@ class Watchdog(TypedDict):
     type: Literal["watchdog"]
 
 
-FromKeeper = Entry | Replayed | Output | Watchdog
+class Heard(TypedDict):
+    """Each WATCHDOG=1 that the run sent before this time has been passed on."""
+
+    type: Literal["heard"]
+    until: float
+
+
+RunUpdate = Entry | Replayed | Output | Watchdog | Heard
 
 
 # From the warden to the daemon
@@ -465,17 +494,17 @@ class Runs(TypedDict):
 
 
 class Lost(TypedDict):
-    """Nothing more will be said of this run: it has no keeper, and its journal has no end."""
+    """The run's keeper is gone and its journal has no `Ended`. No more messages will follow."""
 
     type: Literal["lost"]
     unknown: NotRequired[bool]
-    """Whether nothing at all was said. The state folder may have its keeper or its journal."""
+    """Whether the warden has no record of the run. The state folder may still have its journal."""
 
 
 class OfRun(TypedDict):
     type: Literal["of"]
     run: str
-    message: FromKeeper | Lost
+    message: RunUpdate | Lost
 
 
 class Forgotten(TypedDict):
@@ -494,17 +523,15 @@ class Handover(TypedDict):
 
     folder: str
     fds: dict[str, int]
-    """The descriptors "lock", "launch" (a file of what to run), "control" or "spare" or both, and
-    perhaps "http".
-
-    A daemon also gets "launcher" and "warden". Through the latter it sends each warden one end of
-    a new connection."""
+    """The descriptors "lock", "launch" (a file of what to run), the sockets "control" or "spare"
+    or both, and perhaps "http". A daemon also gets "launcher", its connection to the launcher,
+    and "warden", through which it sends each warden one end of a new connection."""
     cgroup: str | None
     foreground: bool
     sole_reaper: bool | None
-    """Whether every orphan that the launcher inherits is a keeper's. None until it has looked."""
+    """Whether every orphan that the launcher inherits is from a keeper. None until checked."""
     inherited: list[str]
-    """The runs that an earlier launcher began, whose orphans do not come to this one."""
+    """The runs that an earlier launcher began, whose orphans are not reparented to this one."""
     keepers: list[int]
     adopted: NotRequired[list[Identity]]
     """The keepers of earlier launchers."""
@@ -514,7 +541,7 @@ class Handover(TypedDict):
     """The keeper of the run that is `in_job`."""
     fifos: dict[str, int]
     asked: list[str]
-    """The stop signals so far, kept for a daemon that has not heard of them."""
+    """The stop signals received so far, to repeat to each new daemon."""
     hangups: NotRequired[int]
     upgraded: bool
     fallback: str | None

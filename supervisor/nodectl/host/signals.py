@@ -1,21 +1,22 @@
 """What each signal means to the launcher.
 
-The launcher keeps them blocked and reads them from a descriptor, which also tells a Ctrl-C that
-was typed from a SIGINT that was sent. Warden, keepers and daemon inherit the mask, so a signal to
-every process of a batch job ends none of them.
+The launcher keeps them blocked and reads them from a signalfd, which also tells a typed Ctrl-C from
+a SIGINT sent by `kill`. Warden, keepers and daemon inherit the mask, so they survive a signal that
+is sent to every process of a batch job.
 """
 
+import contextlib
 import enum
 import os
 import signal
 from collections.abc import Iterator
 
-from nodectl.host import linux
+from nodectl.linux import Identity, procfs, syscalls
 
 STOPS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
 JOB_CONTROL = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 NUDGE = signal.SIGURG
-"""From a command that gets no answer from the daemon."""
+"""Sent by a command that gets no answer from the daemon, to have the daemon replaced sooner."""
 _FAULTS = ("ABRT", "BUS", "FPE", "ILL", "SEGV", "SYS", "TRAP")  # systemd's watchdog sends ABRT.
 _LEFT_ALONE = (*_FAULTS, "KILL", "STOP", "CONT", "WINCH", "PIPE", "XFSZ")
 TAKEN = frozenset(
@@ -36,14 +37,14 @@ class Meaning(enum.Enum):
 class Receiver:
     def __init__(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no exit can be reaped.
-        self.fd = linux.signalfd(TAKEN)
+        self.fd = syscalls.signalfd(TAKEN)
         self._had_terminal = has_terminal()
 
-    def read(self) -> Iterator[tuple[int, Meaning]]:
-        """Yield each pending signal that calls for more than reaping, with its meaning."""
-        for number, from_kernel in linux.read_signalfd(self.fd):
+    def read(self) -> Iterator[tuple[int, Meaning, float | None]]:
+        """Yield the number, meaning and `ask_to_stop` grace period of each signal to act on."""
+        for number, from_kernel, value in syscalls.read_signalfd(self.fd):
             if meaning := self._meaning(number, from_kernel):
-                yield number, meaning
+                yield number, meaning, (value - 1) / 10 if value > 0 else None
 
     def _meaning(self, number: int, from_kernel: bool) -> Meaning | None:
         # `nohup`, and `&` in a script, ignore a signal to shield a job from its terminal.
@@ -62,12 +63,22 @@ class Receiver:
         return Meaning.NUDGE if number == NUDGE else Meaning.FOR_COMMAND
 
 
+def ask_to_stop(launcher: Identity, grace: float | None) -> bool:
+    """Send a launcher the signal for a stop, with the grace period as its value."""
+    signum = signal.SIGQUIT if grace == 0 else signal.SIGTERM
+    if grace is not None and procfs.find(launcher):
+        with contextlib.suppress(OSError):
+            syscalls.sigqueue(launcher[0], signum, min(round(grace * 10) + 1, (1 << 31) - 1))
+            return True
+    return procfs.send_signal(launcher, signum)
+
+
 def is_ignored(number: int) -> bool:
     return signal.getsignal(number) is signal.SIG_IGN
 
 
 def shields() -> list[int]:
-    """Return the signals of a terminal that our caller has set to be ignored."""
+    """Return the terminal signals that our caller has set to be ignored, as `nohup` does."""
     return list(filter(is_ignored, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)))
 
 
@@ -80,7 +91,7 @@ def has_terminal() -> bool:
 
 
 def die_of(number: int) -> None:
-    """End this process by a signal. Returns if it is PID 1, for which the kernel drops that."""
+    """Kill this process with a signal. Returns in PID 1, for which the kernel drops the signal."""
     signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)

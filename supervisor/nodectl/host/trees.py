@@ -1,20 +1,24 @@
-"""Which processes belong to a run: by descent, or by evidence once its keeper is dead."""
+"""Finds the processes of a run: by descent, or by other evidence once its keeper is dead.
+
+Also recognises a *tracker*: the resource tracker of Python's `multiprocessing`. It waits until its
+users are gone, removes their shared memory and semaphores, and exits, so a stop spares it at first.
+"""
 
 import collections
-import contextlib
 import functools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from nodectl.host import cgroups, procfs, protocol
-from nodectl.host.procfs import Process
+from nodectl.host import protocol
+from nodectl.linux import Identity, cgroups, procfs
+from nodectl.linux.procfs import Process
 
 MARKER = "NODECTL_RUN"
-_MARKER = f"{MARKER}=".encode()
 
 
-class Horizon(NamedTuple):
+class ScanCutoff(NamedTuple):
     """A clock tick before which no process of any run can have started."""
 
     tick: int
@@ -23,20 +27,20 @@ class Horizon(NamedTuple):
 
 
 class Table:
-    """One look at /proc, taken when it is first needed, and shared by all runs."""
+    """A snapshot of /proc, taken when it is first needed, and shared by all runs."""
 
     def __init__(
         self,
-        horizon: Callable[[], Horizon] = lambda: Horizon(0, set()),
+        cutoff: Callable[[], ScanCutoff] = lambda: ScanCutoff(0, set()),
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self._horizon = horizon
+        self._cutoff = cutoff
         self._on_progress = on_progress
 
     @functools.cached_property
     def processes(self) -> dict[int, Process]:
-        """The processes since the horizon, by PID."""
-        tick, older = self._horizon()
+        """The processes that started at or after the cutoff, by PID."""
+        tick, older = self._cutoff()
         known = older.copy()
         older.clear()
 
@@ -45,7 +49,7 @@ class Table:
                 self._on_progress()
                 if not (process := procfs.read(pid)) or process.started >= tick:
                     return process
-            if inode > 1:  # The kernel lists 1 if it could not make one.
+            if inode > 1:  # /proc lists inode 1 if it could not allocate a real one.
                 older.add((pid, inode))
             return None
 
@@ -64,23 +68,22 @@ class Table:
 
     @functools.cached_property
     def marked(self) -> dict[str, list[Process]]:
-        """The processes by their standard output, and by their run's marker."""
+        """The processes by the target of their stdout, and also by their value of `MARKER`."""
         found = collections.defaultdict(list)
         for process in self.processes.values():
             self._on_progress()
-            with contextlib.suppress(OSError):
-                found[os.readlink(f"/proc/{process.pid}/fd/1")].append(process)
-            if process.state != "D":  # See procfs.argv.
-                environment = b"\0" + procfs.read_file(f"/proc/{process.pid}/environ")
-                for rest in environment.split(b"\0" + _MARKER)[1:]:
-                    found[os.fsdecode(rest.partition(b"\0")[0])].append(process)
+            if output := procfs.fd_target(process.pid, 1):
+                found[output].append(process)
+            is_readable = not procfs.waits_for_disk(process)  # See procfs.argv.
+            if is_readable and (marker := procfs.environ(process.pid).get(MARKER)):
+                found[marker].append(process)
         return found
 
 
 class Descendants:
-    """The descendants of a keeper."""
+    """The processes of a run whose keeper is alive: the keeper's descendants."""
 
-    def __init__(self, keeper: protocol.Identity, cgroup: str | None) -> None:
+    def __init__(self, keeper: Identity, cgroup: str | None) -> None:
         self.keeper = keeper[0]
         self._identity = keeper
         self.cgroup = cgroup
@@ -90,21 +93,23 @@ class Descendants:
             found = procfs.descendants(self.keeper, with_hidden=True)
         else:  # The cgroup spares a scan of every process.
             found = _in_cgroup(self.cgroup) or procfs.below(self.keeper, table.children)
-        # If the keeper is alive after the look, its PID was nobody else's during it.
+        # If the keeper is alive after the scan, its PID was not reused during the scan.
         return [p for p in found if p.alive] if procfs.find(self._identity) else []
 
 
-class Remains:
+class Leftovers:
     """What a killed keeper left, as far as it can be proved to be the run's.
 
     A process is the run's if it is in the run's cgroup, is the recorded leader, carries the
     run's marker, writes to the run's pipe, or was orphaned onto `reaper`. So is whatever
-    descends from such a process or shares its session, since a leader starts its own. A run that
-    is part of a terminal's job does not: its session is the user's shell's, and proves nothing.
+    descends from such a process or shares its session, since a leader starts its own. The session
+    does not count for a run that is `in_job`, which shares it with the user's shell.
     """
 
-    def __init__(self, cgroup: str | None, marker: str, pipe: str, known: protocol.Remains) -> None:
-        """`pipe` is what a link in /proc/PID/fd to the run's pipe says."""
+    def __init__(
+        self, cgroup: str | None, marker: str, pipe: str, known: protocol.Leftovers
+    ) -> None:
+        """`pipe` is the target of the run's output pipe, as a link in /proc/PID/fd shows it."""
         self.cgroup = cgroup
         self._known = {tuple(known["leader"])} if known["leader"] else set()
         self._marks = (marker, pipe)
@@ -136,3 +141,20 @@ class Remains:
 def _in_cgroup(cgroup: str | None) -> list[Process]:
     processes = map(procfs.read, cgroups.pids(cgroup) if cgroup else ())
     return [process for process in processes if process and process.alive]
+
+
+TRACKER_GRACE = 2.0
+"""The seconds that a tracker gets to clean up, after the other processes' SIGKILL."""
+_SCRIPT = re.compile(r"from [\w.]+\.resource_tracker import main;")
+"""What `multiprocessing` and loky give to `python -c`."""
+
+
+def is_tracker_process(process: procfs.Process) -> bool:
+    """Return whether the process is a resource tracker. A hung disk cannot block this."""
+    # Filter by name first: `safe_argv` reads every thread, and Ray's workers have many.
+    may_be = process.threads == 1 or process.name.startswith(("python", "pypy"))
+    return may_be and is_tracker(procfs.safe_argv(process))
+
+
+def is_tracker(argv: Sequence[str]) -> bool:
+    return len(argv) > 2 and argv[-2] == "-c" and bool(_SCRIPT.match(argv[-1]))

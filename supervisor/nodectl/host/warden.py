@@ -1,4 +1,4 @@
-"""The warden: one process that does for all runs what need not be done by their keepers.
+"""The warden: one process that does, for all runs, the work that their keepers need not do.
 
 It prepares each launch, logs the output, keeps the journals, and sends the signals of a stop on
 time. It decides nothing. It may be killed at any moment: the launcher then forks another, which
@@ -7,7 +7,6 @@ reads the ledgers. It outlives the launcher for as long as a run does.
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -18,95 +17,105 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
-from nodectl.host import ledger, linux, notify, procfs, signals
-from nodectl.host.channel import Channel, Loop, Post
+from nodectl.host import ledger, signals
 from nodectl.host.disk import Disk
 from nodectl.host.folder import Folder
-from nodectl.host.kept import Host, KeptRun
 from nodectl.host.ledger import Ledger
+from nodectl.host.logs import Logs
+from nodectl.host.loop import Channel, FdChannel, Loop, until_tick
 from nodectl.host.protocol import (
-    CANNOT_START,
     MOST_FORKS,
     Attach,
-    FromKeeper,
     FromWarden,
-    Identity,
     Lost,
     NewKeeper,
     Order,
+    RunUpdate,
     Spawn,
     ToWarden,
     WardenRequest,
+    refusal_in_shortage,
 )
-from nodectl.host.trees import MARKER, Horizon, Table
+from nodectl.host.run import Host, KeptRun
+from nodectl.host.trees import MARKER, ScanCutoff, Table
+from nodectl.linux import Identity, fs, procfs, syscalls, systemd
 
 NAME = "nodectl-warden"
 LAUNCHER = "nodectl-launch"
 """The launcher's name, which a keeper has too until its ledger is in place."""
 _HEARTBEAT = 1.0
+_LONGEST_TURN = 1.25
+"""A longer gap between two turns of the loop means that we, and perhaps the runs, were frozen."""
 _MOST_OWED = 2
 """While the launcher has more keepers than this to fork, further launches wait in a batch."""
 _LONGEST_BACKLOG = 1 << 20
-"""A daemon that is further behind gets only what is in the journals."""
+"""With more unsent bytes than this, a daemon gets no "output" or "watchdog" messages."""
 _SPARE_IN_RECOVERY, _SPARE_AFTER_HELPER, _SPARE_AFTER_SERVICE = 8, 16, 32
-"""Descriptors to leave free. With the most runs, a helper and a new warden must still fit."""
+"""Descriptors to leave free, so that a helper and a new warden still fit on a full node."""
 _DESCRIPTORS_OF_A_RUN = 10
 _CHECKS_PER_BEAT = 4
 _STORE_AGAIN_AFTER = 2.0
 _PAUSE_PER_RUN = 0.0005
-"""How much longer a stop waits between two looks at a run, for each run that is stopping."""
+"""The seconds that each stopping run adds to the interval at which all of them are polled."""
 
 
 class Warden:
     def __init__(
-        self, folder: Folder, launcher: Post, door: Post, pipes: Mapping[str, int]
+        self, folder: Folder, launcher: FdChannel, daemons: FdChannel, pipes: Mapping[str, int]
     ) -> None:
-        """`door` is where daemons leave their connections. `pipes` are those of all known runs."""
+        """Daemons send their connections over `daemons`. `pipes` are those of all known runs."""
         self._loop = Loop(self._beat)
         self._disk = Disk(folder, self._loop, self._on_disk_change)
         self._host = Host(
-            self._loop, self._disk, self._tell, self._on_change, self._spare_descriptors
+            self._loop,
+            self._disk,
+            Logs(),
+            self._tell,
+            self._on_change,
+            self._close_reopenable_files,
         )
-        self._launcher: Post | None = launcher
-        self._door = door
+        self._launcher: FdChannel | None = launcher
+        self._daemons = daemons
         self._pipes = dict(pipes)
         self._daemon: Channel[ToWarden, FromWarden] | None = None
         self._attached: set[str] = set()
         self._runs: dict[str, KeptRun] = {}
         self._waiting: dict[str, tuple[Spawn, list[ToWarden]]] = {}
-        """Launches that wait their turn, each with what the daemon has said of it since."""
+        """The queued launches, each with the daemon's messages about that run since."""
         self._forgotten: collections.deque[str] = collections.deque()
-        """What the launcher has yet to be told to forget. A frozen one must not block us."""
+        """The runs that the launcher must be told to forget. Queued, since it may be frozen."""
         self._forking: set[KeptRun] = set()
         self._leaving: set[KeptRun] = set()
-        """Runs whose keeper has been told to go, and has not yet."""
+        """The runs whose keeper has been sent SIGKILL, and has not yet died."""
         self._changed: dict[KeptRun, None] = {}
         self._wakes: dict[KeptRun, float] = {}
         self._unstored: set[KeptRun] = set()
         self._to_check: collections.deque[KeptRun] = collections.deque()
-        self._last_horizon = Horizon(0, set())
+        self._last_cutoff = ScanCutoff(0, set())
         self._beat_at = self._stored_at = 0.0
+        self._awake_at = math.inf
         self._is_short = False
 
     def run(self, keepers: Sequence[int], earlier_wardens: Sequence[Identity]) -> None:
-        linux.set_name(NAME)
-        procfs.wait_out_shortages()  # If one lasts, the launcher replaces us.
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Our few children need no reaping.
+        syscalls.set_name(NAME)
+        fs.retry_in_shortage()  # If a shortage lasts, the launcher replaces us.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So the kernel reaps our few children.
         if earlier_wardens:
-            self._disk.doubt(earlier_wardens)
+            self._disk.start_check(earlier_wardens)
         for pid in keepers:
             self._beat()
             with (
                 contextlib.suppress(FileNotFoundError, PermissionError),
-                _spared(_SPARE_IN_RECOVERY),
+                _reserved_descriptors(_SPARE_IN_RECOVERY),
             ):
                 self._recover(pid)
         if self._launcher:
             self._loop.add(self._launcher.fileno(), self._lose_launcher)
-        self._loop.add(self._door.fileno(), self._admit_daemon)
+        self._loop.add(self._daemons.fileno(), self._admit_daemon)
         self._tend()
         while self._settle():
-            self._loop.turn()
+            self._loop.turn(min(self._wakes.values(), default=math.inf) - time.monotonic())
+            self._wake_due()
         self._disk.close()
 
     def _recover(self, pid: int) -> None:
@@ -120,21 +129,21 @@ class Warden:
         frames = files.load()
         request: Order = frames[0][2]
         if (name := request["run"]) not in self._pipes:
-            self._pipes[name] = ledger.reopen(pid, ledger.OUTPUT, os.O_RDWR | os.O_NONBLOCK)
+            self._pipes[name] = procfs.reopen(pid, ledger.OUTPUT, os.O_RDWR | os.O_NONBLOCK)
             self._ask_launcher({"type": "hold", "run": name}, self._pipes[name])
         os.set_blocking(self._pipes[name], False)
-        bell = ledger.reopen(pid, ledger.BELL, os.O_RDONLY | os.O_NONBLOCK)
-        if earlier := self._runs.get(name):  # Its keeper was told to go just before this one came.
+        wakeup = procfs.reopen(pid, ledger.WAKEUP, os.O_RDONLY | os.O_NONBLOCK)
+        if earlier := self._runs.get(name):  # Its last keeper was killed, but is not yet gone.
             self._drop(earlier)
         run = self._runs[name] = KeptRun(self._host, request, files, self._pipes[name])
-        run.listen(bell)
+        run.listen(wakeup)
         run.recover(frames)
 
     # The launcher
 
     def _ask_launcher(self, request: WardenRequest, *fds: int) -> None:
         if self._launcher:
-            with contextlib.suppress(OSError):  # Each new keeper's bell then closes, which says so.
+            with contextlib.suppress(OSError):  # The keepers' wake-up pipes then close.
                 self._launcher.send(request, fds)
 
     def _beat(self) -> None:
@@ -162,11 +171,11 @@ class Warden:
     # The daemon
 
     def _admit_daemon(self) -> None:
-        if not (received := self._door.receive()) or not received[1]:
-            if not self._door.open:
-                self._loop.remove(self._door.fileno())
+        if not (received := self._daemons.receive()) or not received[1]:
+            if not self._daemons.open:
+                self._loop.remove(self._daemons.fileno())
             return
-        # What the last daemon asked for is done first, so that the new one finds every run.
+        # Handle the last daemon's remaining requests first, so that the new one finds every run.
         if earlier := self._daemon:
             for message in earlier.receive_all():
                 self._obey(message)
@@ -178,13 +187,13 @@ class Warden:
         runs = [*{*self._pipes, *self._waiting}]
         self._daemon.send({"type": "runs", "runs": runs, "pid": os.getpid()})
 
-    def _tell(self, run: KeptRun, message: FromKeeper | Lost) -> None:
+    def _tell(self, run: KeptRun, message: RunUpdate | Lost) -> None:
         if self._daemon and run.name in self._attached and self._runs.get(run.name) is run:
             is_hint = message["type"] in ("output", "watchdog")
             if not (is_hint and self._daemon.backlog > _LONGEST_BACKLOG):
                 self._answer(run.name, message)
 
-    def _answer(self, name: str, message: FromKeeper | Lost) -> None:
+    def _answer(self, name: str, message: RunUpdate | Lost) -> None:
         if self._daemon:
             self._daemon.queue({"type": "of", "run": name, "message": message})
 
@@ -256,11 +265,13 @@ class Warden:
             for order in orders:
                 is_service = order["log"] and not order["remains"]
                 try:
-                    with _spared(_SPARE_AFTER_SERVICE if is_service else _SPARE_AFTER_HELPER):
+                    with _reserved_descriptors(
+                        _SPARE_AFTER_SERVICE if is_service else _SPARE_AFTER_HELPER
+                    ):
                         keeper, own = self._prepare(order, until_sent)
                 except OSError as error:
-                    why, now = f"{CANNOT_START}: {error.strerror or error}", time.monotonic()
-                    self._answer(order["run"], {"type": "refused", "at": now, "error": why})
+                    refusal = refusal_in_shortage(error.strerror or error, time.monotonic())
+                    self._answer(order["run"], refusal)
                     self._answer(order["run"], {"type": "lost"})
                 else:
                     keepers.append(keeper)
@@ -276,7 +287,7 @@ class Warden:
         order["in_job"] = order["attached"] and signals.has_terminal()
         order["env"][MARKER] = order["marker"]
         if order["log"] and self._disk.answers:
-            order["offset"] = self._disk.log(order["log"]).end()
+            order["offset"] = self._host.logs.open(order["log"]).end()
         self._disk.store(name, [])  # If all of nodectl is killed, this shows that a run was begun.
         with contextlib.ExitStack() as on_error, contextlib.ExitStack() as for_keeper:
             if (pipe := self._pipes.get(name)) is None:
@@ -284,20 +295,20 @@ class Warden:
                 on_error.callback(os.close, pipe)
             os.set_blocking(pipe, False)
             # The run opens its pipe for reading too, so that it gets no SIGPIPE if we all die.
-            output = ledger.reopen("self", pipe, os.O_RDWR)
+            output = procfs.reopen("self", pipe, os.O_RDWR)
             for_keeper.callback(os.close, output)
             if user:
                 with contextlib.suppress(OSError):  # So that it can open /dev/stdout.
                     os.fchown(output, user["uid"], user["gid"])
-            bell, ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            on_error.callback(os.close, bell)
-            for_keeper.callback(os.close, ringer)
-            linux.shrink_pipe(bell)
+            wakeup, wakeup_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            on_error.callback(os.close, wakeup)
+            for_keeper.callback(os.close, wakeup_write)
+            syscalls.shrink_pipe(wakeup)
             files = Ledger.create(self._disk.folder.runs)
             on_error.callback(files.close)
-            fds = [pipe, files.fd(ledger.NOTES), files.fd(ledger.FACTS), ringer, output]
+            fds = [pipe, files.fd(ledger.NOTES), files.fd(ledger.FACTS), wakeup_write, output]
             if order["notify"] and starts:
-                notices, address = notify.listen(user["uid"] if user else os.geteuid())
+                notices, address = systemd.listen(user["uid"] if user else os.geteuid())
                 order["env"]["NOTIFY_SOCKET"] = address
                 fds.append(for_keeper.enter_context(notices).fileno())
             end = files.append(ledger.ORDER if starts else ledger.NOTE, order)
@@ -306,7 +317,7 @@ class Warden:
         self._pipes[name] = pipe
         run = self._runs[name] = KeptRun(self._host, order, files, pipe)
         self._forking.add(run)
-        run.listen(bell)
+        run.listen(wakeup)
         keeper: NewKeeper = {
             "run": name,
             "attached": order["attached"],
@@ -316,10 +327,10 @@ class Warden:
         }
         return keeper, fds
 
-    def _spare_descriptors(self, used: KeptRun) -> None:
-        """Close what can be opened again, if the runs are too many for our limit.
+    def _close_reopenable_files(self, used: KeptRun) -> None:
+        """Close ledgers and logs, which reopen on demand, if descriptors are running short.
 
-        It is called after each use of a run, since a stop uses them all in one turn.
+        It is called after each use of a run, since a stop uses all runs in one turn of the loop.
         """
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         was_short, self._is_short = self._is_short, len(self._pipes) * _DESCRIPTORS_OF_A_RUN > limit
@@ -334,31 +345,33 @@ class Warden:
 
     def _on_change(self, run: KeptRun) -> None:
         self._changed[run] = None
-        self._spare_descriptors(run)
+        self._close_reopenable_files(run)
 
     def _on_disk_change(self) -> None:
         for run in self._runs.values():
             run.pump.update()
 
-    def _wake(self, run: KeptRun, at: float) -> None:
-        if self._wakes.get(run) == at:
+    def _wake_due(self) -> None:
+        now = time.monotonic()
+        for run in [run for run, at in self._wakes.items() if at <= now]:
             del self._wakes[run]
-            # A turn hears only some bells, but has every timer. On a busy machine, looking
-            # at runs that are over would leave little time to hear that they are.
+            # epoll returns only some of the events, so read this run's wake-up pipe first.
+            # Otherwise a busy machine would spend its time scanning runs that are over.
             run.catch_up()
             self._on_change(run)
+            self._beat()
 
     def _settle(self) -> bool:
-        """Act on all that has changed, with one look at /proc. Return whether we are needed."""
+        """Advance the changed runs, with one scan of /proc. Return False when we may exit."""
         self._launch_waiting()
-        table = Table(self._horizon, self._beat)
+        table = Table(self._scan_cutoff, self._beat)
         while self._changed:
             changed, self._changed = list(self._changed), {}
             pause = _PAUSE_PER_RUN * (len(self._wakes) + len(changed))
             for run in changed:
                 self._beat()
                 self._advance(run, table, pause)
-                self._spare_descriptors(run)
+                self._close_reopenable_files(run)
             if self._daemon:
                 self._daemon.flush()
             for run in changed:
@@ -367,24 +380,31 @@ class Warden:
         runs = self._runs.values()
         return bool(self._launcher or self._leaving or any(run.end != "lost" for run in runs))
 
-    def _horizon(self) -> Horizon:
+    def _scan_cutoff(self) -> ScanCutoff:
         since = min((run.since for run in self._runs.values() if run.keeper), default=0)
-        last = self._last_horizon
-        self._last_horizon = Horizon(since, last.older if last.tick <= since else set())
-        return self._last_horizon
+        last = self._last_cutoff
+        self._last_cutoff = ScanCutoff(since, last.older if last.tick <= since else set())
+        return self._last_cutoff
+
+    def _now(self) -> float:
+        """Return the time. If we were just frozen, first extend the runs' timeouts by that long."""
+        last, self._awake_at = self._awake_at, time.monotonic()
+        if (gap := self._awake_at - last) > _LONGEST_TURN:
+            for run in self._runs.values():
+                run.excuse(gap)
+        return self._awake_at
 
     def _advance(self, run: KeptRun, table: Table, pause: float) -> None:
-        wake_at = run.advance(time.monotonic(), table, pause)
+        wake_at = run.advance(self._now(), table, pause)
         if wake_at == math.inf:
             self._wakes.pop(run, None)
         elif wake_at < self._wakes.get(run, math.inf):
             self._wakes[run] = wake_at
-            self._loop.call_at(wake_at, functools.partial(self._wake, run, wake_at))
 
     def _tidy(self, run: KeptRun) -> None:
         if run.entries or run.end:
             self._forking.discard(run)
-        if run.bell is None:
+        if run.wakeup is None:
             self._leaving.discard(run)
         if self._runs.get(run.name) is not run:
             return
@@ -397,15 +417,16 @@ class Warden:
     def _drop(self, run: KeptRun) -> None:
         del self._runs[run.name]
         self._unstored.discard(run)
+        self._wakes.pop(run, None)
         run.release_keeper()
-        if run.bell is not None:
+        if run.wakeup is not None:
             self._leaving.add(run)
 
     def _tend(self) -> None:
-        """Look after a few keepers, and store the journals that the disk had refused."""
-        now = time.monotonic()
-        self._loop.call_at(now + _HEARTBEAT, self._tend)
-        linux.raise_file_limit()
+        """Once a second, check a few keepers and retry the journals that could not be stored."""
+        now = self._now()
+        self._loop.call_at(now + until_tick(_HEARTBEAT), self._tend)
+        syscalls.raise_file_limit()
         if not self._to_check:
             self._to_check.extend(self._runs.values())
         for _ in range(min(_CHECKS_PER_BEAT, len(self._to_check))):
@@ -417,10 +438,10 @@ class Warden:
 
 
 @contextlib.contextmanager
-def _spared(count: int) -> Iterator[None]:
+def _reserved_descriptors(count: int) -> Iterator[None]:
     """Hold the lowest free descriptors during the block, so that they stay free for a stop."""
     with contextlib.ExitStack() as held:
         for _ in range(count):
             held.callback(os.close, os.dup(0))
-        os.close(os.dup(0))  # With none left, a read that waits out shortages would wait for us.
+        os.close(os.dup(0))  # Fail now if none is free, or `procfs` would retry for ever.
         yield

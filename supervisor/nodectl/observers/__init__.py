@@ -1,1 +1,1 @@
-"""The observers that every node may have. `engine/observers.py` has their interface."""
+"""The observers that every node may have. `engine/observer.py` has their interface."""

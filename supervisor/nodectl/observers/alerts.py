@@ -12,19 +12,19 @@ import time
 from collections.abc import Sequence
 
 from nodectl.core.order import KILL_WAIT
-from nodectl.engine.driver import Command
+from nodectl.engine.backend import Command
 from nodectl.engine.engine import Engine
-from nodectl.engine.helpers import Helper
-from nodectl.engine.observers import SEE_OFF_WITHIN, Metric, Observer
+from nodectl.engine.keepers import Helper
+from nodectl.engine.observer import LAST_EVENT_WITHIN, Metric, Observer
 from nodectl.store.history import Event
 
 MOST_WAITING = 100
 MOST_A_MINUTE = 60
 _BACKLOG_TIME = 1.0
-"""How long earlier events may keep the node's last one waiting."""
+"""How long the node's last event waits for the queue, before it is sent out of turn."""
 _KILL_TIME = 0.5
 _PIECE = 100_000
-"""A variable holds at most 128 KiB, and an event with evidence can be longer."""
+"""Linux limits one environment variable to 128 KiB, and an event with evidence can be longer."""
 
 
 def with_input(argv: Sequence[str], line: str) -> Command:
@@ -57,7 +57,7 @@ class Alerts(Observer):
             return
         waiting.append(json.dumps(event.to_json()))
         if len(waiting) > MOST_WAITING:
-            del waiting[1]  # The first may be running.
+            del waiting[1]  # Keep the first: its command may be running.
             self._count("dropped", "events come faster than it takes them, so some are dropped")
         self._engine.storage.save_within(0)
         self._engine.changes.announce()
@@ -75,16 +75,16 @@ class Alerts(Observer):
             engine.storage.touch()
             engine.changes.announce()
 
-    async def see_off(self) -> None:
+    async def send_last_event(self) -> None:
         engine, waiting, began = self._engine, self._queue.waiting, time.monotonic()
         if not waiting:
             return
-        if engine.node.shutdown:  # A second after a stop's deadline, the launcher kills all.
-            engine.launcher.send({"type": "stopping", "kill_at": began + SEE_OFF_WITHIN})
+        if engine.node.shutdown:  # Extend the deadline: 1 s after it, the launcher kills all.
+            engine.launcher.send({"type": "stopping", "kill_at": began + LAST_EVENT_WITHIN})
         try:
-            async with asyncio.timeout(SEE_OFF_WITHIN - _KILL_TIME):
+            async with asyncio.timeout(LAST_EVENT_WITHIN - _KILL_TIME):
                 await engine.changes.until(lambda: not waiting, _BACKLOG_TIME)
-                if len(waiting) > 1:  # The last goes beside the one that holds up the rest.
+                if len(waiting) > 1:  # Drop the backlog, and send the last event in parallel.
                     last, waiting[1:] = waiting[-1], []
                     await self._deliver(last)
                 await engine.changes.until(lambda: not waiting)
@@ -99,7 +99,7 @@ class Alerts(Observer):
         if not (wanted := engine.state.reactions.on_event):  # A reload has removed it.
             return
         state_dir, name = os.path.split(engine.folder.path)
-        argv, env = with_input(wanted.command, line)
+        argv, env, _ = with_input(wanted.command, line)
         env = {**env, "NODECTL_NAME": name, "NODECTL_STATE_DIR": state_dir}
         until = time.monotonic() + wanted.timeout
         helper = engine.helpers.start_for_node("alert", argv, until, env, wanted.directory)
@@ -117,14 +117,14 @@ class Alerts(Observer):
         self._count("failed" if fault else "sent", fault and f"the command {fault}")
 
     def _count(self, outcome: str, trouble: str | None) -> None:
-        """Count an alert, and warn of the first in a row that went wrong in this way."""
+        """Count an alert's outcome, and warn of the first in a row that failed or was dropped."""
         counts, engine = self._queue.counts, self._engine
         counts[outcome] = counts.get(outcome, 0) + 1
         if not trouble:
             self._troubles -= {"failed"} if len(self._queue.waiting) > 1 else self._troubles
         elif outcome not in self._troubles and not engine.node.over:
             self._troubles.add(outcome)
-            self._complaining = True  # An alert about an alert would go wrong too.
+            self._complaining = True  # This warning must not cause an alert, which would fail too.
             try:
                 engine.recorder.warn(f"on_event: {trouble}")
             finally:

@@ -1,1 +1,1 @@
-"""What a node keeps in its state folder: what it runs, what happened, and what was written."""
+"""Reads and writes what a node keeps in its state folder: state, history, journals and logs."""

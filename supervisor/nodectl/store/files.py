@@ -1,4 +1,4 @@
-"""Stores typed records as JSON files, and sets aside those that cannot be trusted."""
+"""Stores typed records as JSON files. An unreadable file can be set aside, by renaming it."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from nodectl.host import records
+from nodectl.host import folder
 
 T = TypeVar("T")
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
@@ -17,26 +17,26 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def save(path: str, value: Struct) -> bool:
-    # Through the json module, which unlike msgspec takes an environment that is not UTF-8.
-    return records.write(path, msgspec.to_builtins(value))
+    # Encoded by the json module: msgspec rejects environment values that are not valid UTF-8.
+    return folder.write_json(path, msgspec.to_builtins(value))
 
 
 def read(path: str, kind: type[T], migrate: Migration = dict) -> T | None:
-    """Return the record, or None if there is no file. Raises `records.UnreadableError`."""
-    record = records.read(path)
+    """Return the record, or None if there is no file. Raises `folder.UnreadableError`."""
+    record = folder.read_json(path)
     try:
         return None if record is None else msgspec.convert(migrate(record), kind)
     except msgspec.ValidationError as error:
-        raise records.UnreadableError(f"is corrupt ({error})") from None
+        raise folder.UnreadableError(f"is corrupt ({error})") from None
 
 
 def load(
     path: str, kind: type[T], complain: Callable[[str], None], migrate: Migration = dict
 ) -> T | None:
-    """Return the record. If it cannot be trusted, set it aside, `complain`, and return None."""
+    """Return the record. If it is unreadable, set it aside, call `complain`, and return None."""
     try:
         return read(path, kind, migrate)
-    except records.UnreadableError as error:
+    except folder.UnreadableError as error:
         complain(f"{path} {error}; it is set aside as {set_aside(path)}")
         return None
 

@@ -11,10 +11,10 @@ from typing import BinaryIO, cast
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from nodectl.core.kinds import EventKind
-from nodectl.core.ray.deaths import Death
-from nodectl.core.reports import Changes, ExitReport, NamedProcess, Orphan, ProcessEvidence, Report
-from nodectl.host import records
+from nodectl.core.records import Death, EventKind
+from nodectl.core.reloads import Difference
+from nodectl.core.reports import ExitReport, NamedProcess, Orphan, ProcessEvidence, Report
+from nodectl.host import folder
 
 _FILE_SIZE = 4 << 20
 _MOST_REFUSED = 2000
@@ -32,9 +32,11 @@ class Signal(Struct, frozen=True):
     processes: list[NamedProcess]
 
 
-class Evidence(Struct, frozen=True):
+class Evidence(Struct, frozen=True, omit_defaults=True):
     processes: list[ProcessEvidence]
     output: list[str]
+    component: str | None = None
+    """Set if the processes are killed to restart this one component of Ray."""
 
 
 class PartEnd(Struct, frozen=True):
@@ -61,7 +63,12 @@ class Request(Struct, frozen=True):
     by: str
     reason: str | UnsetType = UNSET
     grace: float | UnsetType | None = UNSET
-    changes: Changes | UnsetType = UNSET
+    changes: Difference | UnsetType = UNSET
+
+
+class NodeStart(Struct, frozen=True):
+    new: bool | UnsetType = UNSET
+    """False for a node that was taken over. Before release 0.3, only the message tells which."""
 
 
 class NodeEnd(Struct, frozen=True):
@@ -69,7 +76,19 @@ class NodeEnd(Struct, frozen=True):
     seconds: float
 
 
-Details = Start | Signal | Evidence | PartEnd | Orphans | Death | Disk | Request | NodeEnd | Report
+Details = (
+    Start
+    | Signal
+    | Evidence
+    | PartEnd
+    | Orphans
+    | Death
+    | Disk
+    | Request
+    | NodeStart
+    | NodeEnd
+    | Report
+)
 _DETAILS: dict[str, type[Details]] = {
     "start": Start,
     "signal": Signal,
@@ -79,6 +98,7 @@ _DETAILS: dict[str, type[Details]] = {
     "worker": Death,
     "disk": Disk,
     "request": Request,
+    "node": NodeStart,
     "stopped": NodeEnd,
     "exit": Report,
     "survivor": Report,
@@ -110,9 +130,16 @@ class Event(Struct, frozen=True):
         """The report, if the event is the end of a run."""
         return self.details if isinstance(self.details, Report) else None
 
+    @property
+    def starts_node(self) -> bool:
+        if not isinstance(self.details, NodeStart):
+            return False
+        new = self.details.new
+        return self.message.endswith("started the node") if new is UNSET else new
+
     def to_json(self) -> dict[str, object]:
         """Return the event as it is stored and shown, with its details at the top level."""
-        common: dict[str, object] = {"format": records.FORMAT, "time": self.time, "kind": self.kind}
+        common: dict[str, object] = {"format": folder.FORMAT, "time": self.time, "kind": self.kind}
         common |= {"service": self.service, "message": self.message}
         run = {} if self.run is None else {"run": self.run}
         return {**common, **run, **(msgspec.to_builtins(self.details) or {})}
@@ -127,7 +154,7 @@ class Event(Struct, frozen=True):
             details = msgspec.convert(fields, kind) if kind else None
         except (ValueError, RecursionError, msgspec.ValidationError):
             return None
-        if head.format > records.FORMAT:
+        if head.format > folder.FORMAT:
             return None
         named = cast(EventKind, head.kind)  # A later release may know more kinds.
         return cls(named, head.service, head.message, head.run, details, head.time)
@@ -154,7 +181,7 @@ class Writer:
         self.flush()
 
     def queue(self, event: Event) -> None:
-        """Keep an event for the next `flush`, which another thread may be stuck in."""
+        """Queue an event for the next `flush`. This is safe while another thread is in `flush`."""
         self._unwritten.append(json.dumps(event.to_json()).encode() + b"\n")
 
     def position(self) -> Position:
@@ -197,7 +224,7 @@ class Writer:
             self.close()
             if status.st_nlink:
                 os.replace(self._path, f"{self._path}.1")
-        self._fd = records.private(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self._fd = folder.private_opener(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         size = os.fstat(self._fd).st_size
         if size and os.pread(self._fd, 1, size - 1) != b"\n":  # Torn by a power cut.
             size += os.write(self._fd, b"\n")
@@ -205,11 +232,11 @@ class Writer:
 
 
 class Reader:
-    """Each call of `read` gives the events since the last, across rotations."""
+    """Follows the history across rotations. Each `read` yields the events since the last."""
 
     def __init__(self, path: str, start: Position | None = None) -> None:
         self._path = path
-        self._file = _open_at(path, start) if start else _open(f"{path}.1")
+        self._file = (start and _open_at(path, start)) or _open(f"{path}.1")
         self._partial = b""
         self.skipped = 0
         """How many lines were torn, corrupt or from a newer release."""
@@ -242,7 +269,7 @@ class Reader:
 
 def _open(path: str) -> BinaryIO | None:
     try:
-        return open(path, "rb")
+        return open(path, "rb", opener=folder.private_opener)
     except FileNotFoundError:
         return None
 

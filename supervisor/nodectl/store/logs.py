@@ -1,19 +1,22 @@
-"""Reads the logs that the warden writes. Their layout is described in `host/output.py`."""
+"""Reads the logs that the warden writes. Their layout is described in `host/logs.py`."""
 
 import bisect
 import contextlib
 import itertools
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
-from nodectl.host import output, procfs
+from nodectl.host import folder, logs
 
 TAIL = 8192
 """How many bytes to read for a screenful of last lines."""
 
 _BLOCK = 1 << 16
+_BEGINNING = 100
 _LAST_TIME = 1e11
-"""A later time than this is damage, and no date can be made of it."""
+"""A later timestamp than this is corrupt, and may not convert to a date."""
 
 
 def names(logs: str) -> list[str]:
@@ -25,8 +28,50 @@ def names(logs: str) -> list[str]:
 
 def marks_in(index: bytes) -> list[tuple[int, float]]:
     """Return an index's pairs of offset and time, in order, without those that are damaged."""
-    whole = index[: len(index) - len(index) % output.MARK.size]
-    return sorted(mark for mark in output.MARK.iter_unpack(whole) if 0 < mark[1] < _LAST_TIME)
+    whole = index[: len(index) - len(index) % logs.MARK.size]
+    return sorted(mark for mark in logs.MARK.iter_unpack(whole) if 0 < mark[1] < _LAST_TIME)
+
+
+def tail(file: BinaryIO, most: int, start: int = 0) -> str:
+    """Return the last `most` bytes after `start`. A `start` past the end (rotation) counts as 0."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - most, start if start <= size else 0))
+    return file.read(most).decode(errors="replace")
+
+
+def blocks_backwards(
+    read: Callable[[int, int], bytes], start: int, end: int
+) -> Iterator[tuple[int, bytes]]:
+    """Yield each block's offset and bytes, the last first. `read` takes a size and an offset."""
+    for stop in range(end, start, -_BLOCK):
+        offset = max(stop - _BLOCK, start)
+        yield offset, read(stop - offset, offset)
+
+
+def start_of_last(
+    lines: int,
+    end: int,
+    blocks: Iterable[tuple[int, bytes]],
+    counts: Callable[[bytes], bool] = lambda beginning: True,
+    longest: float = math.inf,
+) -> int:
+    """Return the offset at which the last `lines` lines begin. `blocks` come last first.
+
+    A line is counted if `counts` accepts its beginning, and again for each `longest` bytes.
+    """
+    start, line_end, following = end, end, b""
+    for start, block in blocks if lines else ():
+        index = len(block) - (not following)  # A final newline begins no line.
+        following = block + following[:_BEGINNING]
+        while (index := block.rfind(b"\n", 0, index)) >= 0:
+            line_end = start + index + 1
+            if not (lines := lines - counts(following[index + 1 : index + _BEGINNING])):
+                return line_end
+        if line_end - start >= longest:
+            if not (lines := lines - 1):
+                break
+            line_end = start
+    return start
 
 
 class Log:
@@ -38,24 +83,25 @@ class Log:
 
     def start(self) -> int:
         """Return the offset of the oldest byte that is kept."""
-        return min(output.segments(self._folder), default=0)
+        return min(logs.segments(self._folder), default=0)
 
     def end(self) -> int:
-        return output.end_of(self._folder)
+        return logs.end_of(self._folder)
 
     def resume_at(self, offset: int) -> int:
         """Return where a follower that has read up to `offset` goes on.
 
-        If the log was cut or removed meanwhile, that is the start of its newest segment.
+        If the log was truncated or removed meanwhile, that is the start of its newest segment.
         """
-        return offset if offset <= self.end() else max(output.segments(self._folder), default=0)
+        return offset if offset <= self.end() else max(logs.segments(self._folder), default=0)
 
     def read(self, offset: int, most: int = _BLOCK) -> tuple[int, bytes]:
-        """Return an offset and bytes from there on. It is `offset`, unless those bytes are gone."""
+        """Return an offset and the bytes there: `offset`, or the next one that is still kept."""
         for start, end in self._spans(offset):
             if (first := max(offset, start)) < end:
                 with contextlib.suppress(FileNotFoundError):
-                    with open(output.segment_path(self._folder, start), "rb", buffering=0) as file:
+                    path = logs.segment_path(self._folder, start)
+                    with open(path, "rb", buffering=0, opener=folder.private_opener) as file:
                         data = os.pread(file.fileno(), min(most, end - first), first - start)
                     if data:
                         return first, data
@@ -64,13 +110,13 @@ class Log:
     def _spans(self, offset: int = 0) -> Iterator[tuple[int, int]]:
         """Yield where each segment begins and ends, from the one that holds `offset` on.
 
-        One that was cut leaves a gap before the next. One that was added to ends at the next.
+        A truncated segment leaves a gap. One that someone appended to ends where the next begins.
         """
-        starts = output.segments(self._folder)
+        starts = logs.segments(self._folder)
         starts = starts[max(bisect.bisect_right(starts, offset) - 1, 0) :]
         for start, following in itertools.zip_longest(starts, starts[1:]):
             with contextlib.suppress(FileNotFoundError):
-                end = start + os.path.getsize(output.segment_path(self._folder, start))
+                end = start + os.path.getsize(logs.segment_path(self._folder, start))
                 yield start, min(end, following or end)
 
     def tail(self, since: int = 0, most: int = TAIL) -> str:
@@ -83,27 +129,17 @@ class Log:
 
     def start_of_last(self, lines: int) -> int:
         """Return the offset at which the last `lines` lines begin."""
-        position, is_last = self.end(), True
-        if not lines:
-            return position
-        for start, stop in reversed(list(self._spans())):
-            position = min(position, stop)
-            while position > start:
-                low = max(position - _BLOCK, start)
-                found_at, block = self.read(low, position - low)
-                if found_at != low:
-                    return position
-                index, is_last = len(block) - is_last, False  # A final newline begins no line.
-                while (index := block.rfind(b"\n", 0, index)) >= 0:
-                    lines -= 1
-                    if not lines:
-                        return low + index + 1
-                position = low
-        return position
+        spans = reversed([*self._spans()])
+        blocks = (block for span in spans for block in blocks_backwards(self._exactly, *span))
+        return start_of_last(lines, self.end(), itertools.takewhile(lambda b: b[1], blocks))
+
+    def _exactly(self, size: int, offset: int) -> bytes:
+        found_at, data = self.read(offset, size)
+        return data if found_at == offset else b""
 
     def start_of_time(self, moment: float) -> int:
         """Return the offset of the first byte written at `moment` or later."""
-        for start in output.segments(self._folder):
+        for start in logs.segments(self._folder):
             for offset, time in self._marks(start):
                 if time >= moment:
                     return min(offset, self.end())
@@ -117,7 +153,7 @@ class Log:
             offset, data = self.read(offset, min(_BLOCK, end - offset))
             if not data:
                 return
-            start = max((s for s in output.segments(self._folder) if s <= offset), default=0)
+            start = max((s for s in logs.segments(self._folder) if s <= offset), default=0)
             if start != indexed:
                 marks, indexed = self._marks(start) or [(start, 0.0)], start
             while data:
@@ -128,14 +164,14 @@ class Log:
                 offset += len(piece)
 
     def _marks(self, start: int) -> list[tuple[int, float]]:
-        return marks_in(procfs.read_file(output.segment_path(self._folder, start, "idx")))
+        return marks_in(folder.read_or_empty(logs.segment_path(self._folder, start, "idx")))
 
 
 class Lines:
     """Cuts a stream into whole lines, so that several streams can share one output."""
 
     LONGEST = 1 << 20
-    PATIENCE = 0.5
+    FLUSH_AFTER = 0.5
     """Seconds of silence after which a follower should show an unfinished line."""
 
     def __init__(self) -> None:

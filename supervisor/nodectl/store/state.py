@@ -2,18 +2,27 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
+import msgspec
 from msgspec import Struct, field
 
-from nodectl.core.devices import Held
 from nodectl.core.node import Node
-from nodectl.core.ray.deaths import DeathTally
+from nodectl.core.records import (
+    EXITED_DURING_START,
+    Component,
+    DeathTally,
+    Held,
+    Joined,
+    RayletFlags,
+    RayState,
+)
 from nodectl.core.reports import Report
 from nodectl.core.run import Run, Tally
 from nodectl.core.spec import Invocation, NodeSpec, Reactions, Sources
-from nodectl.host import records
+from nodectl.host import folder as state_folder
 from nodectl.host.folder import Folder
-from nodectl.store import files, migrations
+from nodectl.store import files
 from nodectl.store.history import Position
 
 
@@ -61,35 +70,79 @@ class State(Struct):
     """Where the history ended when this state was stored."""
     recorded_early: dict[str, list[str]] = {}
     """By run, the events that an earlier daemon wrote after its last save. Repeats are skipped."""
-    heard_until: float = 0.0
-    """When this was stored. If an upgrade is undone, nodectl 0.1 records only later entries."""
     reactions: Reactions = Reactions()
-    """The reactions of the config as it was last read."""
+    """The keys of `[node]` that a reload applies, as they were last read."""
     sources: Sources | None = None
     """The files of that config. None without one, or if nodectl 0.1 was the last to read it."""
     alerts: AlertQueue = field(default_factory=AlertQueue)
     preempted: bool = False
     """A spot notice has been acted on."""
     disks: dict[str, str | None] = {}
-    """By folder, the trouble with its disk that the history last told of."""
+    """By folder, the last disk trouble that was recorded in the history."""
     devices: dict[str, Held] = {}
     """By service, the accelerators of its current or last run."""
 
 
 def read(folder: Folder) -> State | None:
     """Return the stored state, or None if there is none that can be read. Nothing is changed."""
-    with contextlib.suppress(records.UnreadableError):
+    with contextlib.suppress(state_folder.UnreadableError):
         return require(folder)
     return None
 
 
 def require(folder: Folder) -> State:
-    """Return the stored state, or raise `records.UnreadableError`."""
-    if state := files.read(folder.node, State, migrations.state):
+    """Return the stored state, or raise `UnreadableError`."""
+    if state := files.read(folder.node, State, _migrate):
         return state
-    raise records.UnreadableError(f"there is no {folder.node}")
+    raise state_folder.UnreadableError(f"there is no {folder.node}")
 
 
 def load(folder: Folder, complain: Callable[[str], None]) -> State | None:
-    """Return the stored state. One that cannot be trusted is set aside, and counts as none."""
-    return files.load(folder.node, State, complain, migrations.state)
+    """Return the stored state or None. An unreadable file is renamed, and counts as missing."""
+    return files.load(folder.node, State, complain, _migrate)
+
+
+class _Notes(Struct):
+    """What nodectl 0.1 stored of a run of Ray."""
+
+    claims: tuple[str, ...] = ()
+    components: dict[str, tuple[int, int]] = {}
+    logs: dict[str, tuple[str, ...]] = {}
+    settled: bool = False
+    stillborn: tuple[str, ...] = ()
+    session: str | None = None
+    address: str | None = None
+    node_ip: str | None = None
+    raylet_socket: str | None = None
+    store_socket: str | None = None
+    node_id: str | None = None
+    port: int | None = None
+    draining: bool = False
+
+
+def _migrate(record: dict[str, Any]) -> dict[str, Any]:
+    """Convert the "notes" of nodectl 0.1 to "runs". The rest is rebuilt from the journals."""
+    notes = msgspec.convert(record.get("notes", {}), dict[str, _Notes])
+    runs = {name: Run(ray=_ray_state(one)) for name, one in notes.items()}
+    return {"runs": msgspec.to_builtins(runs), **record}
+
+
+def _ray_state(notes: _Notes) -> RayState:
+    raylet = None
+    if notes.address and notes.node_ip and notes.raylet_socket and notes.store_socket:
+        raylet = RayletFlags(
+            notes.address, notes.node_ip, notes.raylet_socket, notes.store_socket, notes.node_id
+        )
+    return RayState(
+        claims=notes.claims,
+        components={
+            role: Component(identity, notes.logs.get(role, ()))
+            for role, identity in notes.components.items()
+        },
+        settled=notes.settled,
+        lost=dict.fromkeys(notes.stillborn, EXITED_DURING_START),
+        session=notes.session,
+        raylet=raylet,
+        joined=Joined(notes.node_id, notes.port) if notes.node_id and notes.port else None,
+        drained_outside=notes.draining,
+    )

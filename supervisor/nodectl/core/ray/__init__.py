@@ -1,1 +1,0 @@
-"""Ray's rules, as pure functions of the stored `RayState`. `nodectl.ray` carries them out."""

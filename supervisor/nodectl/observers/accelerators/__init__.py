@@ -1,0 +1,1 @@
+"""Tracks which processes hold GPUs and other accelerators."""

@@ -1,0 +1,1 @@
+"""Reports a disk that is nearly full or hung."""

@@ -1,0 +1,1 @@
+"""Finds the processes that have outlived their owners, and stops them."""

@@ -1,0 +1,1 @@
+"""Checks Ray's components, and restarts one that has ended."""

@@ -1,0 +1,1 @@
+"""The files of a Ray session: logs, sockets and spilled objects."""

@@ -1,0 +1,1 @@
+"""Drains a Ray node, and then stops its processes in order."""
