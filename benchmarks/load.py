@@ -19,6 +19,8 @@ from supervisors import Nodectl, Work
 
 PROBE_WINDOW = 3.0
 MOST_SERVICES = 2000
+PROBED, PROBES = 8, 10_000
+BUSY_LOOPS = 10
 SCRAPES = 3
 SWEPT = 20
 CROWD = 10_000
@@ -56,6 +58,33 @@ def _counting_runs(program: Path) -> Iterator[Callable[[], int]]:
 def _cpu_with_children(pids: list[int]) -> float:
     times = [psutil.Process(pid).cpu_times() for pid in pids]
     return cpu_seconds(pids) + sum(each.children_user + each.children_system for each in times)
+
+
+def warden(rounds: int) -> Iterator[Sample]:
+    """Once, whatever the rounds: it is a count of bytes, and takes long."""
+    with sandbox() as box, Fifo(box.folder / "started") as started:
+        program = Path(shutil.copy(shutil.which("true"), box.folder))
+        supervisor = Nodectl(box.folder, Work(sleeper(started), PROBED, probe=program))
+        with supervisor.running(), _counting_runs(program) as runs:
+            [pid] = [p["pid"] for p in supervisor.node.json("ps", "--all") if p["role"] == "warden"]
+            for name, left in (("before", PROBES // 10), ("nodectl", PROBES)):
+                deadline = time.monotonic() + left / 10
+                while (left := left - runs()) > 0:
+                    if time.monotonic() > deadline:
+                        raise TrialError(f"{left} probes have not run")
+                    time.sleep(0.1)
+                yield Sample("memory", name, psutil.Process(pid).memory_info().rss)
+
+
+def busy(rounds: int) -> Iterator[Sample]:
+    for _ in range(rounds):
+        with sleepers(Nodectl, MOST_SERVICES) as (supervisor, _, _):
+            for _ in range(BUSY_LOOPS):  # The sandbox ends them.
+                Command("timeout", 60, "sh", "-c", "while :; do :; done")
+            began = time.perf_counter()
+            reports = supervisor.node.json("stop")["services"]
+            yield Sample("stop", "nodectl", time.perf_counter() - began)
+            yield Sample("killed", "nodectl", sum(report["killed_count"] for report in reports))
 
 
 def metrics(rounds: int) -> Iterator[Sample]:

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-from nodectl.host import cgroups
+from nodectl.linux import cgroups
 
 
 def has_cgroups() -> bool:

@@ -1,7 +1,7 @@
 """What a stop or a crash costs real work: Tune, Train, Serve, Data and jobs.
 
 Each case runs on a cluster of its own, under nodectl or under Ray's own commands. The tests in
-tests/test_workloads.py run the same cases.
+tests/ray/test_workloads.py run the same cases.
 """
 
 import json

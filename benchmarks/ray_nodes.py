@@ -10,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from measure import Fifo, Sample, get, in_turn, pss, timed
+from measure import Fifo, Sample, cpu_seconds, get, in_turn, pss, timed
 from sandbox import Command, Sandbox, TrialError, is_alive, sandbox, wait_for
 from supervisors import Node
 
 SMALL = ("--num-cpus=2", "--object-store-memory=100000000")
 HEAD = ("--head", "--include-dashboard=false", "--disable-usage-stats", *SMALL)
+DEFAULT_HEAD = ("--head",)
+IDLE_WINDOW = 10.0
 SETTLE = 3.0
 """Ray's agents and first workers are still starting when `ray start` returns."""
 
@@ -32,10 +34,13 @@ def head(rounds: int) -> Iterator[Sample]:
 
 def _head_under_nodectl(box: Sandbox) -> Iterator[Sample]:
     node = Node(box.folder, RAY_TMPDIR=str(box.folder))
-    yield Sample("start", "nodectl", timed(node, "start", *HEAD))
+    yield Sample("start", "nodectl", timed(node, "start", *DEFAULT_HEAD))
     time.sleep(SETTLE)
     pids = node.own_pids()
     yield Sample("memory", "nodectl", pss(pids))
+    time.sleep(SETTLE)
+    before, window = cpu_seconds(pids), timed(time.sleep, IDLE_WINDOW)
+    yield Sample("cpu", "nodectl", (cpu_seconds(pids) - before) / window)
     get(node.http_address(), "/metrics")
     yield Sample("scraped", "nodectl", pss(pids))
     yield Sample("stop", "nodectl", timed(node, "stop"))
@@ -45,13 +50,13 @@ def _plain_head(box: Sandbox) -> Iterator[Sample]:
     def ray(*words: str) -> None:
         Command("ray", *words, RAY_TMPDIR=str(box.folder)).wait()
 
-    yield Sample("start", "ray start", timed(ray, "start", *HEAD))
+    yield Sample("start", "ray start", timed(ray, "start", *DEFAULT_HEAD))
     time.sleep(SETTLE)
     yield Sample("stop", "ray stop", timed(ray, "stop"))
 
 
 def _blocking_head(box: Sandbox) -> Iterator[Sample]:
-    command = Command("ray", "start", *HEAD, "--block", RAY_TMPDIR=str(box.folder))
+    command = Command("ray", "start", *DEFAULT_HEAD, "--block", RAY_TMPDIR=str(box.folder))
     wait_for((box.folder / "ray/ray_current_cluster").exists, "`ray start --block`", every=0.1)
     time.sleep(SETTLE)
     memory = pss([command.pid])

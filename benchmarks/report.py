@@ -59,6 +59,18 @@ def _figures(results: Results) -> str:
     return _table(header, rows) if rows else ""
 
 
+def beside(ours: Results, theirs: Results) -> str:
+    """Compare two installations of nodectl, row by row."""
+    other, rows = {f.row: f.median(f.row.subject) for f in findings(theirs)}, []
+    for finding in findings(ours):
+        row, median = finding.row, finding.median(finding.row.subject)
+        if other.get(row):
+            rows.append(
+                [row.work, row.unit(median), row.unit(other[row]), f"{median / other[row]:.2f}"]
+            )
+    return _table(["Work", "This nodectl", "The other", "Ratio"], rows)
+
+
 def _cells(finding: Finding) -> list[str]:
     row = finding.row
 

@@ -1,13 +1,15 @@
-"""Measure nodectl against its peers, and write the results into docs/benchmarks.md."""
+"""Measure nodectl against its peers, and write the results into docs/contributing/benchmarks.md."""
 
 import argparse
 import compileall
+import contextlib
 import datetime
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import nodectl
 
@@ -22,20 +24,24 @@ import results
 import sandbox
 import scale
 import services
+import throughput
 from measure import Sample
 
 ROOT = Path(__file__).resolve().parent.parent
 STORED = ROOT / "benchmarks/results.json"
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = ROOT / "docs/contributing/benchmarks.md"
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Sample]]] = {
     "head": ray_nodes.head,
     "failover": ray_nodes.failover,
     "rejoin": ray_nodes.rejoin,
+    "throughput": throughput.throughput,
     "work": ray_cases.work,
     "fleet": services.fleet,
     "crash": services.crash,
     "probe": load.probe,
+    "warden": load.warden,
+    "busy": load.busy,
     "logs": services.logs,
     "idle": services.idle,
     "scale": scale.scale,
@@ -66,8 +72,11 @@ def parse() -> argparse.Namespace:
         metavar="NAME",
         help="leave these out",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="trials of each contender (3)")
+    parser.add_argument("--rounds", type=int, default=5, help="trials of each contender (5)")
     parser.add_argument("--no-write", action="store_true", help="print, and change no file")
+    parser.add_argument(
+        "--beside", type=Path, metavar="BIN", help="repeat each with the nodectl in this folder"
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -110,6 +119,7 @@ def main() -> int:
     isolate()
     level_the_field()
     fresh: results.Results = {}
+    other: results.Results = {}
     chosen = [name for name in BENCHMARKS if name in {*options.only} - {*options.without}]
     for name in chosen:
         print(f"{name}: ", end="", file=sys.stderr, flush=True)
@@ -122,7 +132,13 @@ def main() -> int:
         print(f"took {time.monotonic() - began:.0f}s", file=sys.stderr)
         if not options.no_write:
             publish(name, fresh[name])
+        if options.beside:
+            path = f"{options.beside.resolve()}:{os.environ['PATH']}"
+            with mock.patch.dict(os.environ, PATH=path), contextlib.suppress(sandbox.TrialError):
+                other[name] = measure(name, options.rounds)
     print("", *filter(None, report.sections(fresh).values()), sep="\n\n")
+    if options.beside:
+        print("", report.beside(fresh, other), sep="\n")
     return 0 if len(fresh) == len(chosen) else 1
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from nodectl.host import cgroups, procfs
+from nodectl.linux import cgroups, fs
 
 PATIENCE = 120.0
 """Seconds after which a step has failed, and is not merely slow."""
@@ -80,7 +80,7 @@ def others() -> set[psutil.Process]:
 
 def _cgroups() -> set[str]:
     try:
-        return set(procfs.folders(cgroups.own()))
+        return set(fs.folders(cgroups.own()))
     except cgroups.CgroupError:
         return set()
 

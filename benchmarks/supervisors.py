@@ -121,6 +121,7 @@ class Nodectl(Supervisor):
     def _configure(self) -> None:
         self.node = Node(self.folder, NODECTL_CONTAINMENT=self.containment)
         work = self.work
+        probe = f'exec = ["{work.probe}"], interval = "20ms", timeout = "10m"'
         self._write(
             "nodectl.toml",
             f"""
@@ -130,7 +131,7 @@ class Nodectl(Supervisor):
             {'log = { size = "1GiB" }' if work.logged else ""}
             {'backoff = { first = "1ms", max = "1ms", reset = "1s" }' if work.crashes else ""}
             {'stop = { timeout = "1s" }' if work.unruly else ""}
-            {f'live = {{ exec = ["{work.probe}"], interval = "20ms" }}' if work.probe else ""}
+            {f"live = {{ {probe} }}" if work.probe else ""}
             """,
         )
 

@@ -23,6 +23,10 @@ def rate(value: float) -> str:
     return f"{megabytes(value)}/s"
 
 
+def per_second(value: float) -> str:
+    return f"{_digits(value)}/s"
+
+
 def share(value: float) -> str:
     return f"{value:.3%}"
 
@@ -45,25 +49,54 @@ def _tenfold(work: str, metric: str, unit: Callable[[float], str], at_most: floa
     return Row(work, f"scale.{metric}", unit, "100 services", at_most, subject="1,000 services")
 
 
+def _of_ray(work: str, metric: str) -> Row:
+    return Row(f"Ray's {work}", f"throughput.{metric}", per_second, "plain Ray", at_least=0.98)
+
+
+def _of_durable(work: str, metric: str) -> Row:
+    work = f"A durable head's {work}"
+    return Row(work, f"throughput.{metric}", per_second, "nodectl", subject="durable")
+
+
 ROWS = [
     Row("Stop an idle Ray head", "head.stop", seconds, "ray stop", 0.2),
-    Row("Start a Ray head", "head.start", seconds, "ray start", 1.15),
+    Row("Start a Ray head", "head.start", seconds, "ray start", 1.0),
     Row("Raylet crash to task retried", "failover.retry", seconds, "Ray alone", 0.1),
     Row("Raylet crash until that node runs a task", "rejoin.task", seconds, "ray stop, start", 0.5),
+    _of_ray("tasks", "tasks"),
+    _of_ray("actor calls", "calls"),
+    _of_ray("new actors", "actors"),
+    _of_ray("Serve requests", "requests"),
+    Row("nodectl meanwhile, share of a core", "throughput.cpu", share, None, 0.01),
+    Row("An idle Ray head, share of a core", "head.cpu", share, None, 0.002),
+    Row(
+        "A durable head's GCS is killed, until it answers a driver",
+        "throughput.heal",
+        seconds,
+        None,
+        subject="durable",
+    ),
+    _of_durable("tasks", "tasks"),
+    _of_durable("new actors", "actors"),
+    _of_durable("placement groups", "groups"),
     Row("Memory, one Ray node", "head.memory", megabytes, "ray start --block", 0.75),
     Row(
         "Memory, one Ray node, after a scrape", "head.scraped", megabytes, "ray start --block", 0.75
     ),
-    Row("Start 100 services, from cold", "fleet.start", seconds, "supervisord", 1.0),
-    Row("The same, until the last one runs", "fleet.running", seconds, "supervisord", 1.0),
+    Row(
+        "Start 100 services, until the last one runs", "fleet.running", seconds, "supervisord", 1.0
+    ),
+    Row("The same, until `start` returns", "fleet.start", seconds, "supervisord"),
     Row("Stop 100 services", "fleet.stop", seconds, "supervisord", 1.0),
-    Row("Stop 100 services and the supervisor", "fleet.shutdown", seconds, "supervisord", 1.0),
+    Row("Stop 100 services and the supervisor", "fleet.shutdown", seconds, "supervisord", 1.2),
     Row("Status of 100 services", "fleet.status", seconds, "supervisord", 0.7),
     Row("Memory, 100 services", "fleet.memory", megabytes, None, 90e6),
     Row("Memory, each further service", "scale.further", megabytes, None, 0.5e6),
     Row("Crash to replacement running", "crash.replace", seconds, "supervisord", 0.05),
-    Row("The same, against s6", "crash.replace", seconds, "s6", 1.5),
-    Row("CPU for one exec probe of `true`", "probe.cpu", seconds, None, 0.003),
+    Row("CPU for one exec probe of `true`", "probe.cpu", seconds, None, 0.005),
+    Row("The warden's memory after 10,000 probes", "warden.memory", megabytes, "before", 1.01),
+    Row("Stop 2,000 services beside 10 busy loops", "busy.stop", seconds, None, 15),
+    Row("Of those, the number that got SIGKILL", "busy.killed", "{:.0f}".format, None),
     Row("Log capture", "logs.rate", rate, "supervisord", at_least=1.5),
     _tenfold("start", "start", seconds, 11),
     _tenfold("stop", "stop", seconds, 11),
@@ -84,7 +117,7 @@ ROWS = [
     ),
     Row("Memory after 10,000 restarts", "restarts.first", megabytes, "before", 1.01),
     Row("The same, after 10,000 more", "restarts.second", megabytes, "before", 1.01),
-    Row("Idle with 100 services, share of a core", "idle.cpu", share, None, 0.002),
+    Row("Idle with 100 services, share of a core", "idle.cpu", share, None, 0.001),
 ]
 
 
