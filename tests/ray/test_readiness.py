@@ -38,6 +38,23 @@ def await_well(node, seconds=40):
     wait_for(lambda: (now := node.status())["ready"] and not now["degraded"], seconds, node.status)
 
 
+def await_death_of_a_new_worker(node):
+    """An actor with a runtime_env of its own gets a new worker, and this one is soon dead."""
+    code = """
+        @ray.remote(runtime_env={"env_vars": {"NEW": "1"}})
+        class Dies:
+            def __init__(self):
+                mark("dies")
+                os._exit(3)
+        actor = Dies.remote()
+        time.sleep(120)
+    """
+    with rays.driver(node, code):
+        pid = rays.marked(node, "dies")
+        wait_for(lambda: pid in [event["pid"] for event in node.events("worker")], 30)
+    (node.folder / "dies").unlink()
+
+
 def test_workers_that_cannot_start_descriptors_and_a_lost_socket_are_each_named(nodes, folder):
     (broken := folder / "broken").touch()
     (folder / "sitecustomize.py").write_text(BREAKS_WORKERS.format(broken=str(broken)))
@@ -72,16 +89,20 @@ def test_workers_that_cannot_start_descriptors_and_a_lost_socket_are_each_named(
         resource.prlimit(gcs, resource.RLIMIT_NOFILE, (soft, hard))
     await_well(node)
 
-    (lost := Path(node.status()["ray"]["session_dir"], "sockets", "raylet")).unlink()
+    session = Path(node.status()["ray"]["session_dir"])
+    shutil.rmtree(session / "logs")  # The next driver makes it again.
+    await_death_of_a_new_worker(node)
+
+    (lost := session / "sockets/raylet").unlink()
     wait_for(lambda: f"can start without {lost}" in str(node.status()["reasons"]), 30)
     assert str(lost) in node("why").stdout
     assert is_alive(raylet) and is_alive(gcs)
 
-    shutil.rmtree(lost.parent.with_name("logs"))
+    shutil.rmtree(session / "logs")
     node("restart", "ray.raylet", "--force")
-    assert rays.runs_a_task(node)
-    with rays.driver(node, "ray.get(ray.remote(max_retries=0)(lambda: os._exit(3)).remote())"):
-        wait_for(lambda: node.events("worker"), 60)
+    await_death_of_a_new_worker(node)
+    dead = [event["pid"] for event in node.events("worker")]
+    assert len(set(dead)) == len(dead)
     assert not node.status()["degraded"]
 
 

@@ -90,8 +90,9 @@ def inotify_open() -> int:
     return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
 
-def inotify_watch(fd: int, folder: str, events: int) -> None:
-    _checked(_libc.inotify_add_watch(fd, os.fsencode(folder), events))
+def inotify_watch(fd: int, folder: str, events: int) -> int:
+    """Return the watch's positive number, which is the same for the same folder."""
+    return _checked(_libc.inotify_add_watch(fd, os.fsencode(folder), events))
 
 
 def read_inotify(fd: int) -> Iterator[str | None]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from nodectl.engine import blocking
@@ -25,27 +25,36 @@ async def on_disk(work: Callable[[], T], default: T, timeout: float = _TIMEOUT) 
 @contextlib.asynccontextmanager
 async def watching(
     folder: str, events: int, take: Callable[[str | None], None]
-) -> AsyncIterator[bool]:
-    """Watch a folder with inotify. Call `take` with each event's path, or None after an overflow.
+) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    """Watch a folder with inotify. Call `take` with each event's path, or None if some may be lost.
 
-    Yields False if the watch cannot be set up, as when the user has no inotify instance left.
+    Yields the function that sets the watch. Call it regularly, since the folder may be removed and
+    made again. Each file that the new folder has by then counts as an event.
     """
-    loop, fd = asyncio.get_running_loop(), -1
+    loop, fd, watched = asyncio.get_running_loop(), -1, 0
 
     def read() -> None:
         for name in syscalls.read_inotify(fd):
             take(None if name is None else f"{folder}/{name}")
 
-    def watch() -> bool:
-        with contextlib.suppress(OSError):
-            syscalls.inotify_watch(fd, folder, events)
-            return True
-        return False
+    def add_watch() -> tuple[int, list[str]] | None:
+        with contextlib.suppress(OSError):  # The folder is gone, or the user has no watch left.
+            watch = syscalls.inotify_watch(fd, folder, events)
+            return watch, os.listdir(folder) if watched not in (0, watch) else []
+        return None
+
+    async def renew() -> None:
+        nonlocal watched
+        found = await on_disk(add_watch, None)
+        if not (found and watched):
+            take(None)
+        watched, names = found or (watched, [])
+        for name in names:
+            take(f"{folder}/{name}")
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.callback(os.close, fd := syscalls.inotify_open())
-        if works := fd >= 0 and await on_disk(watch, False):
             loop.add_reader(fd, read)
             stack.callback(loop.remove_reader, fd)
-        yield works
+        yield renew

@@ -54,8 +54,10 @@ async def watch(ray: RayRun) -> None:
 
     changes = watching(os.path.dirname(session), syscalls.IN_ATTRIB, note)
     try:
-        async with changes if ray.spec.private else contextlib.nullcontext():
+        async with changes if ray.spec.private else contextlib.nullcontext() as renew:
             while True:
+                if renew:
+                    await renew()
                 reopened.clear()
                 await restrict(ray)
                 offers = ray.context.service.ready and ray.is_head

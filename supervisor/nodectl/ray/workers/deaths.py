@@ -50,7 +50,7 @@ class Workers:
         self._leases = Leases(ray)
         self._released: set[Output] = set()
         self._group = asyncio.TaskGroup()
-        self._missed = True
+        self._missed = False
         self._dismissed: set[str] = set()
         self._oom_kills = [_oom_kills(self._cgroup)] * 2
         """The OOM kill counter at the last two ticks."""
@@ -62,20 +62,14 @@ class Workers:
         self._started_at = 0.0
 
     async def watch(self, on_tick: Callable[[], None]) -> None:
-        async with self._group:
+        folder = f"{self._ray.state.session}/logs"
+        async with self._group, access.watching(folder, syscalls.IN_CREATE, self._on_file) as renew:
             for stem, started in self._ray.state.workers.items():
                 if files := session.output(f"{stem}.out"):
                     self._group.create_task(self._follow(files, started))
             while True:
-                await self._watch_raylet(on_tick)
-
-    async def _watch_raylet(self, on_tick: Callable[[], None]) -> None:
-        """Watch for new workers until the raylet is replaced, which may recreate the folder."""
-        raylet, self._missed = self._ray.state.components["raylet"].identity, True
-        folder = f"{self._ray.state.session}/logs"
-        async with access.watching(folder, syscalls.IN_CREATE, self._on_file) as notified:
-            while self._ray.state.components["raylet"].identity == raylet:
-                if self._missed or not notified:
+                await renew()
+                if self._missed:
                     self._missed = False
                     self._look()
                 await self._look_at_starts()
