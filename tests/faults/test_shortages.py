@@ -28,6 +28,7 @@ from harness import (
     is_real_root,
     kill,
     no_descriptors,
+    remove_in_use,
     running,
     shell,
     strangers,
@@ -556,7 +557,7 @@ def test_a_node_whose_files_were_write_protected_is_still_stopped(nodes, nobody)
 def test_a_node_whose_folder_was_removed_is_found_and_stopped_and_not_started_twice(node, removed):
     node.start(one=SLEEP)
     before = node.status()
-    shutil.rmtree(node.state if removed == "the node's" else node.state.parent)
+    remove_in_use(node.state if removed == "the node's" else node.state.parent)
     assert [(n["name"], bool(n["status"])) for n in node.json("list")] == [("default", True)]
     assert node.json("start")["pids"] == before["pids"]
     assert "already running" in node("run", code=2).stderr
@@ -570,7 +571,7 @@ def test_without_its_spare_socket_such_a_node_is_found_by_its_launcher(node):
         squatter.bind(folder.spare_address(Folder(str(node.state))))
         node.start(one=SLEEP)
     launcher = node.status()["pids"]["launcher"]
-    shutil.rmtree(node.state)
+    remove_in_use(node.state)
     for command in ("start", "status"):
         assert f"runs as pid {launcher}" in node(command, code=1).stderr
     assert [listed["name"] for listed in node.json("list")] == ["default"]
@@ -581,7 +582,7 @@ def test_without_its_spare_socket_such_a_node_is_found_by_its_launcher(node):
 def test_such_a_node_is_stopped_though_its_launcher_has_died_too(node):
     node.start(one=shell("(setsid sleep 301 &); exec sleep 300"))
     kill(*node.status()["pids"].values())
-    shutil.rmtree(node.state)
+    remove_in_use(node.state)
     assert "`nodectl stop`" in node("start", code=1).stderr
     assert "no process is left" in node("stop").stdout
     wait_for(lambda: not strangers())

@@ -20,6 +20,7 @@ from harness import (
     kill,
     no_descriptors,
     python,
+    remove_in_use,
     strangers,
     taking,
     wait_for,
@@ -327,7 +328,7 @@ def test_a_session_is_not_aged_away_and_its_removal_costs_no_process(node):
     subprocess.run(age, input=f"d {session.parent} - - - 0", text=True, check=True)
     assert (unused.exists(), files - set(session.rglob("*"))) == (False, set())
 
-    shutil.rmtree(session)
+    remove_in_use(session)
     wait_for(lambda: "cannot tell whether the plasma store works" in node.service("ray")["detail"])
     holds_for(lambda: all(map(is_alive, pids)), 6)
     node("restart", "ray.raylet")

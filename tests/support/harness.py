@@ -1,11 +1,13 @@
 """Drives the installed command, and looks at what it does from outside."""
 
 import contextlib
+import errno
 import fcntl
 import http.client
 import json
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -295,6 +297,20 @@ class Node:
             for child in self._children:
                 with child:
                     child.kill()
+
+
+def remove_in_use(folder):
+    """Removes a folder in which running programs may make a file meanwhile."""
+
+    def is_removed():
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:
+            assert error.errno in (errno.ENOTEMPTY, errno.ENOENT), error
+            return not os.path.exists(folder)
+        return True
+
+    wait_for(is_removed)
 
 
 @contextlib.contextmanager
