@@ -7,10 +7,8 @@ from nodectl.linux import syscalls
 from nodectl.ray.session.access import watching
 
 
-def test_no_file_is_missed_or_taken_twice_when_the_folder_is_made_again(folder):
-    (logs := folder / "logs").mkdir()
-    (logs / "older than the watch").touch()
-    taken = []
+def test_a_watch_follows_a_folder_that_is_made_again_and_tells_of_each_gap(folder):
+    logs, taken, watches = folder / "logs", [], set()
 
     async def await_event(name):
         (logs / name).touch()
@@ -19,18 +17,20 @@ def test_no_file_is_missed_or_taken_twice_when_the_folder_is_made_again(folder):
                 await asyncio.sleep(0.01)
 
     async def watch():
-        async with watching(str(logs), syscalls.IN_CREATE, taken.append) as renew:
+        async with watching(str(logs), syscalls.IN_CREATE, taken.append, watches) as renew:
+            assert watches == {renew}
+            await renew()
+            logs.mkdir()
             await renew()
             with open(logs / "held", "w"):  # While it is open, the kernel keeps the old watch.
                 await await_event("first")
                 shutil.rmtree(logs)
-                await renew()
                 logs.mkdir()
-                (logs / "unwatched").touch()
+                (logs / "perhaps an old one, copied back").touch()
                 await renew()
                 await renew()
                 await await_event("last")
 
     asyncio.run(watch())
     names = [path and path.removeprefix(f"{logs}/") for path in taken]
-    assert names == [None, "held", "first", None, "unwatched", "last"]
+    assert (names, watches) == ([None, None, "held", "first", None, "last"], set())

@@ -67,11 +67,11 @@ def test_only_the_nodes_users_can_read_the_session_of_a_private_head(node, nobod
             grep, user=uid, group=uid, extra_groups=[], check=False
         ).returncode
 
-    def await_closed_again(within):
+    def await_closed_again():
         for path in (session, f"{session}/logs"):
             os.chmod(path, 0o777)  # As each new worker does.
         assert not finds_secret(guest)
-        wait_for(lambda: not os.stat(session).st_mode & 0o007, within)
+        wait_for(lambda: not os.stat(session).st_mode & 0o007, 2.5)
 
     ray = {"executable": [rays.RAY_BIN / "ray"], "args": [*rays.SMALL_HEAD, f"--temp-dir={temp}"]}
     node.start(ray=ray, reader={"command": ["sleep", "300"], "user": nobody, "after": ["ray"]})
@@ -82,14 +82,13 @@ def test_only_the_nodes_users_can_read_the_session_of_a_private_head(node, nobod
     assert (finds_secret(nobody), finds_secret(guest)) == (True, False)
     assert temp.stat().st_mode & 0o777 == 0o777
     for _ in range(5):
-        await_closed_again(within=2.5)
+        await_closed_again()
 
     shutil.rmtree(temp, ignore_errors=True)
     node("restart", "ray.raylet", "--no-drain")
     Path(session, "logs", "later.out").write_text("made-up-secret")
     assert (finds_secret(nobody), finds_secret(guest)) == (True, False)
-    for seconds in (20, 20, 2.5, 2.5):  # The watch takes up to one look to find the new folder.
-        await_closed_again(within=seconds)
+    await_closed_again()
     node("stop")
     assert not os.stat(session).st_mode & 0o007
 

@@ -17,9 +17,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import rays
-from harness import holds_for, is_alive, is_real_root, kill, wait_for
+from harness import holds_for, is_alive, is_real_root, kill, remove_in_use, wait_for
 
 pytestmark = pytest.mark.ray
+
+DIES_AT_ONCE = """
+    pending = ray.remote(max_retries=0)(lambda: (mark("dies"), os._exit(3))).remote()
+    until("never")
+"""
 
 BREAKS_WORKERS = """
 import os, sys
@@ -38,21 +43,30 @@ def await_well(node, seconds=40):
     wait_for(lambda: (now := node.status())["ready"] and not now["degraded"], seconds, node.status)
 
 
-def await_death_of_a_new_worker(node):
-    """An actor with a runtime_env of its own gets a new worker, and this one is soon dead."""
+def end_a_new_worker(node, how):
+    """Returns the PID of a worker that has ended, once the daemon has judged why."""
     code = """
-        @ray.remote(runtime_env={"env_vars": {"NEW": "1"}})
-        class Dies:
-            def __init__(self):
-                mark("dies")
-                os._exit(3)
-        actor = Dies.remote()
-        time.sleep(120)
+        @ray.remote(runtime_env={"env_vars": {"NEW": "1"}}, max_retries=0)
+        def work():
+            mark("worker")
+            until("crash")
+            os._exit(3)
+        pending = work.remote()
+        until("finish")
+        os._exit(0)
     """
+
+    def is_watched():
+        return f'-{pid}"' in (node.state / "node.json").read_text()
+
     with rays.driver(node, code):
-        pid = rays.marked(node, "dies")
-        wait_for(lambda: pid in [event["pid"] for event in node.events("worker")], 30)
-    (node.folder / "dies").unlink()
+        pid = rays.marked(node, "worker")
+        wait_for(is_watched, 30)
+        (node.folder / how).touch()
+        wait_for(lambda: not is_watched(), 60)
+    for name in ("worker", how):
+        (node.folder / name).unlink()
+    return pid
 
 
 def test_workers_that_cannot_start_descriptors_and_a_lost_socket_are_each_named(nodes, folder):
@@ -90,19 +104,21 @@ def test_workers_that_cannot_start_descriptors_and_a_lost_socket_are_each_named(
     await_well(node)
 
     session = Path(node.status()["ray"]["session_dir"])
-    shutil.rmtree(session / "logs")  # The next driver makes it again.
-    await_death_of_a_new_worker(node)
+    remove_in_use(session / "logs")  # The next driver makes it again.
+    end_a_new_worker(node, "finish")  # Only the raylet's removed log says that this is no death.
+    crashed = [end_a_new_worker(node, "crash")]
 
     (lost := session / "sockets/raylet").unlink()
     wait_for(lambda: f"can start without {lost}" in str(node.status()["reasons"]), 30)
     assert str(lost) in node("why").stdout
     assert is_alive(raylet) and is_alive(gcs)
 
-    shutil.rmtree(session / "logs")
+    remove_in_use(session / "logs")
     node("restart", "ray.raylet", "--force")
-    await_death_of_a_new_worker(node)
-    dead = [event["pid"] for event in node.events("worker")]
-    assert len(set(dead)) == len(dead)
+    with rays.driver(node, DIES_AT_ONCE):
+        crashed.append(rays.marked(node, "dies"))
+        wait_for(lambda: crashed[1] in [event["pid"] for event in node.events("worker")], 30)
+    assert [event["pid"] for event in node.events("worker")] == crashed, node("events").stdout
     assert not node.status()["degraded"]
 
 

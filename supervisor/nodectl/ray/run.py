@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -36,6 +36,8 @@ class RayRun:
         self.users = users
         """Returns the ids of the users that the node and its services run as."""
         self.warned_of_session = False
+        self.watches: set[Callable[[], Awaitable[None]]] = set()
+        """The functions that set the watches on the session's folders again."""
         self._peers = peers
 
     @property

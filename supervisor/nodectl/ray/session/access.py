@@ -10,6 +10,7 @@ from nodectl.engine import blocking
 from nodectl.linux import syscalls
 
 T = TypeVar("T")
+Renew = Callable[[], Awaitable[None]]
 
 _TIMEOUT = 1.0
 
@@ -24,12 +25,12 @@ async def on_disk(work: Callable[[], T], default: T, timeout: float = _TIMEOUT) 
 
 @contextlib.asynccontextmanager
 async def watching(
-    folder: str, events: int, take: Callable[[str | None], None]
-) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    folder: str, events: int, take: Callable[[str | None], None], watches: set[Renew]
+) -> AsyncIterator[Renew]:
     """Watch a folder with inotify. Call `take` with each event's path, or None if some may be lost.
 
-    Yields the function that sets the watch. Call it regularly, since the folder may be removed and
-    made again. Each file that the new folder has by then counts as an event.
+    Yields the function that sets the watch, and keeps it in `watches` meanwhile. Call it regularly,
+    since a watch stays with a folder that is removed, and does not see one that is made again.
     """
     loop, fd, watched = asyncio.get_running_loop(), -1, 0
 
@@ -37,24 +38,19 @@ async def watching(
         for name in syscalls.read_inotify(fd):
             take(None if name is None else f"{folder}/{name}")
 
-    def add_watch() -> tuple[int, list[str]] | None:
-        with contextlib.suppress(OSError):  # The folder is gone, or the user has no watch left.
-            watch = syscalls.inotify_watch(fd, folder, events)
-            return watch, os.listdir(folder) if watched not in (0, watch) else []
-        return None
-
     async def renew() -> None:
-        nonlocal watched
-        found = await on_disk(add_watch, None)
-        if not (found and watched):
+        nonlocal fd, watched
+        before, watched = watched, 0
+        with contextlib.suppress(OSError):  # The folder is gone, or the user has no watch left.
+            if fd < 0:
+                stack.callback(os.close, fd := syscalls.inotify_open())
+                loop.add_reader(fd, read)
+                stack.callback(loop.remove_reader, fd)
+            watched = await on_disk(lambda: syscalls.inotify_watch(fd, folder, events), 0)
+        if not watched or watched != before:
             take(None)
-        watched, names = found or (watched, [])
-        for name in names:
-            take(f"{folder}/{name}")
 
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            stack.callback(os.close, fd := syscalls.inotify_open())
-            loop.add_reader(fd, read)
-            stack.callback(loop.remove_reader, fd)
+        watches.add(renew)
+        stack.callback(watches.remove, renew)
         yield renew

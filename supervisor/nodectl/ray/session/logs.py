@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from nodectl.core.records import RayState
+from nodectl.core.records import Component, RayState
+from nodectl.linux import procfs
 from nodectl.ray import exits
 from nodectl.ray.session.access import on_disk
 from nodectl.store import logs
@@ -24,6 +25,18 @@ def tail(path: str, most: int = _PART, start: int = 0) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return logs.tail(file, most, start)
     return ""
+
+
+def locate(component: Component) -> list[str]:
+    """Return the paths to a component's logs, also to those that were moved or removed under it."""
+    names = set(map(os.path.basename, component.logs))
+    elsewhere = {
+        target: link
+        for link, target in procfs.open_files(component.identity[0]).items()
+        if target not in component.logs
+        and os.path.basename(target.removesuffix(procfs.DELETED)) in names
+    }
+    return [*component.logs, *elsewhere.values()]
 
 
 def _ends(ray: RayState, role: str) -> dict[str, str]:

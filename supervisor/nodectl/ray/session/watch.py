@@ -52,7 +52,7 @@ async def watch(ray: RayRun) -> None:
         if path in (session, None):
             reopened.set()
 
-    changes = watching(os.path.dirname(session), syscalls.IN_ATTRIB, note)
+    changes = watching(os.path.dirname(session), syscalls.IN_ATTRIB, note, ray.watches)
     try:
         async with changes if ray.spec.private else contextlib.nullcontext() as renew:
             while True:
@@ -120,6 +120,9 @@ async def clear_raylet(ray: RayRun) -> set[str]:
 
     while (taken := await on_disk(clear, None)) is None:  # No raylet can start on a hung disk.
         await asyncio.sleep(1.0)
+    for renew in list(ray.watches):
+        if renew in ray.watches:
+            await renew()
     await restrict(ray)
     return taken
 

@@ -63,7 +63,8 @@ class Workers:
 
     async def watch(self, on_tick: Callable[[], None]) -> None:
         folder = f"{self._ray.state.session}/logs"
-        async with self._group, access.watching(folder, syscalls.IN_CREATE, self._on_file) as renew:
+        files_made = access.watching(folder, syscalls.IN_CREATE, self._on_file, self._ray.watches)
+        async with self._group, files_made as renew:
             for stem, started in self._ray.state.workers.items():
                 if files := session.output(f"{stem}.out"):
                     self._group.create_task(self._follow(files, started))
@@ -170,12 +171,12 @@ class Workers:
         return entry
 
     async def _was_dismissed(self, files: Output) -> bool:
-        paths = self._ray.state.components["raylet"].logs
+        raylet = self._ray.state.components["raylet"]
 
         def read() -> bool:
             # When a job ends, the raylet may kill hundreds of workers. One read finds them all.
             if files.worker_id not in self._dismissed:
-                ends = (logs.tail(path, _RAYLET_LOG_END) for path in paths)
+                ends = (logs.tail(path, _RAYLET_LOG_END) for path in logs.locate(raylet))
                 self._dismissed = rules.dismissed("".join(ends))
             return files.worker_id in self._dismissed
 
