@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -394,6 +395,29 @@ def test_idle_clients_of_any_port_starve_no_poll_and_slow_no_stop(node):
         assert node.status()["pids"] == status["pids"]
         assert psutil.Process(status["pids"]["daemon"]).num_fds() < 200
         assert node.client.stop()["code"] == 0
+
+
+def test_a_grpc_poll_waits_for_a_place_while_grpcs_own_server_is_full(node):
+    node.configure(one=SLEEP)
+    node("start", under=["prlimit", "--nofile=256"])
+    status, request = node.status(), health_pb2.HealthCheckRequest()
+    host, port = status["endpoints"]["grpc"].split(":")
+    socket.create_connection((host, int(port))).close()  # The first client starts the server.
+    daemon = psutil.Process(status["pids"]["daemon"])
+    sockets = functools.partial(daemon.net_connections, "unix")
+    [inner] = wait_for(lambda: {one.laddr for one in sockets() if "/grpc/" in one.laddr})
+
+    def is_admitted():
+        client = places.enter_context(socket.socket(socket.AF_UNIX))
+        wait_for(lambda: client.connect_ex(inner.replace("@", "\0", 1)) == 0)
+        return bool(client.recv(1))
+
+    with grpc.insecure_channel(f"{host}:{port}") as channel:
+        with contextlib.ExitStack() as places:
+            assert not all(is_admitted() for _ in range(100))
+            answer = health_pb2_grpc.HealthStub(channel).Check.future(request, timeout=20)
+            holds_for(lambda: not answer.done(), 0.5)
+        assert answer.result().status == health_pb2.HealthCheckResponse.SERVING
 
 
 # The state folder

@@ -16,6 +16,8 @@ from nodectl.engine.views import Views
 
 _BLOCK = 1 << 14
 _WILDCARDS = ("0.0.0.0", "::")
+_PAUSES = tuple(0.01 * 2**n for n in range(10))
+"""After each refusal by gRPC's server, which counts a dropped relay until its threads notice."""
 
 _Pool = dict[asyncio.Task[None], None]
 """The relay tasks, ordered by when their client last sent data, the idlest first."""
@@ -108,13 +110,18 @@ class GrpcHealth(Observer):
 
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if first := await loop.sock_recv(client, _BLOCK):
+            if not (first := await loop.sock_recv(client, _BLOCK)):
+                return
+            self._put_last(relay, self._talking)
+            for pause in _PAUSES:
                 with socket.socket(socket.AF_UNIX) as server:
                     server.setblocking(False)
                     server.connect(f"\0{self._inner}")
-                    async with asyncio.TaskGroup() as directions:
-                        directions.create_task(copy(client, server, first))
-                        directions.create_task(copy(server, client, b""))
+                    if greeting := await loop.sock_recv(server, _BLOCK):
+                        async with asyncio.TaskGroup() as directions:
+                            directions.create_task(copy(client, server, first))
+                            directions.create_task(copy(server, client, greeting))
+                await asyncio.sleep(pause)
         except* OSError:
             pass
 
