@@ -16,8 +16,8 @@ from nodectl.engine.views import Views
 
 _BLOCK = 1 << 14
 _WILDCARDS = ("0.0.0.0", "::")
-_PAUSES = tuple(0.01 * 2**n for n in range(10))
-"""After each refusal by gRPC's server, which counts a dropped relay until its threads notice."""
+_PAUSES = tuple(0.01 * (2**n - 1) for n in range(10))
+"""Before each try of gRPC's server, which counts a dropped relay until its threads notice."""
 
 _Pool = dict[asyncio.Task[None], None]
 """The relay tasks, ordered by when their client last sent data, the idlest first."""
@@ -114,14 +114,14 @@ class GrpcHealth(Observer):
                 return
             self._put_last(relay, self._talking)
             for pause in _PAUSES:
+                await asyncio.sleep(pause)
                 with socket.socket(socket.AF_UNIX) as server:
                     server.setblocking(False)
-                    server.connect(f"\0{self._inner}")
-                    if greeting := await loop.sock_recv(server, _BLOCK):
+                    refused = server.connect_ex(f"\0{self._inner}")
+                    if not refused and (greeting := await loop.sock_recv(server, _BLOCK)):
                         async with asyncio.TaskGroup() as directions:
                             directions.create_task(copy(client, server, first))
                             directions.create_task(copy(server, client, greeting))
-                await asyncio.sleep(pause)
         except* OSError:
             pass
 
