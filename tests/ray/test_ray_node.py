@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +11,18 @@ import psutil
 import pytest
 
 import rays
-from harness import BIN, SLEEP, free_port, is_alive, kill, running, strangers, taking, wait_for
+from harness import (
+    BIN,
+    SLEEP,
+    free_port,
+    is_alive,
+    kill,
+    remove_in_use,
+    running,
+    strangers,
+    taking,
+    wait_for,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -84,7 +94,7 @@ def test_only_the_nodes_users_can_read_the_session_of_a_private_head(node, nobod
     for _ in range(5):
         await_closed_again()
 
-    shutil.rmtree(temp, ignore_errors=True)
+    remove_in_use(temp)
     node("restart", "ray.raylet", "--no-drain")
     Path(session, "logs", "later.out").write_text("made-up-secret")
     assert (finds_secret(nobody), finds_secret(guest)) == (True, False)

@@ -107,6 +107,8 @@ def test_workers_that_cannot_start_descriptors_and_a_lost_socket_are_each_named(
     remove_in_use(session / "logs")  # The next driver makes it again.
     end_a_new_worker(node, "finish")  # Only the raylet's removed log says that this is no death.
     crashed = [end_a_new_worker(node, "crash")]
+    [output] = session.glob(f"logs/worker-*-{crashed[0]}.out")
+    output.write_bytes(output.rename(folder / "backup").read_bytes())  # No second death.
 
     (lost := session / "sockets/raylet").unlink()
     wait_for(lambda: f"can start without {lost}" in str(node.status()["reasons"]), 30)

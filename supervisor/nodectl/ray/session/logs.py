@@ -27,8 +27,8 @@ def tail(path: str, most: int = _PART, start: int = 0) -> str:
     return ""
 
 
-def locate(component: Component) -> list[str]:
-    """Return the paths to a component's logs, also to those that were moved or removed under it."""
+def moved(component: Component) -> list[str]:
+    """Return paths to the logs that were moved or removed while a component has them open."""
     names = set(map(os.path.basename, component.logs))
     elsewhere = {
         target: link
@@ -36,7 +36,7 @@ def locate(component: Component) -> list[str]:
         if target not in component.logs
         and os.path.basename(target.removesuffix(procfs.DELETED)) in names
     }
-    return [*component.logs, *elsewhere.values()]
+    return list(elsewhere.values())
 
 
 def _ends(ray: RayState, role: str) -> dict[str, str]:

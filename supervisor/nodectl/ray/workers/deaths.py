@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ _POLL = 2.0
 _RETRIED_WITHIN = 90.0
 """While a task waits for a worker, the raylet starts another every minute."""
 _MOST_UNREGISTERED = 200
+_MOST_JUDGED = 2000
 _RAYLET_LOG_END = 2 << 20
 _REPORTED_WITHIN = (0.01, 0.04, 0.2, 0.75, 2.0)
 """The pauses before each query to the GCS, which learns of a death a moment after we do."""
@@ -52,6 +54,8 @@ class Workers:
         self._group = asyncio.TaskGroup()
         self._missed = False
         self._dismissed: set[str] = set()
+        self._judged = deque[str](maxlen=_MOST_JUDGED)
+        """The latest deaths, whose files may be made again by someone who restores the logs."""
         self._oom_kills = [_oom_kills(self._cgroup)] * 2
         """The OOM kill counter at the last two ticks."""
         self._read_to: dict[str, int] = {}
@@ -171,14 +175,18 @@ class Workers:
         return entry
 
     async def _was_dismissed(self, files: Output) -> bool:
+        """Return whether the raylet's log says that it ended the worker, or is out of our reach."""
         raylet = self._ray.state.components["raylet"]
 
         def read() -> bool:
             # When a job ends, the raylet may kill hundreds of workers. One read finds them all.
-            if files.worker_id not in self._dismissed:
-                ends = (logs.tail(path, _RAYLET_LOG_END) for path in logs.locate(raylet))
-                self._dismissed = rules.dismissed("".join(ends))
-            return files.worker_id in self._dismissed
+            if files.worker_id in self._dismissed:
+                return True
+            ends = [logs.tail(path, _RAYLET_LOG_END) for path in raylet.logs]
+            if not any(files.worker_id in end for end in ends):
+                ends += [logs.tail(path, _RAYLET_LOG_END) for path in logs.moved(raylet)]
+            self._dismissed = rules.dismissed("".join(ends))
+            return files.worker_id in self._dismissed or not (any(ends) or logs.sizes(raylet.logs))
 
         return await access.on_disk(read, False, _TICK)
 
@@ -191,8 +199,9 @@ class Workers:
 
         out, err, owner = await access.on_disk(read, ("", "", Owner()), _TICK)
         crash = rules.crash_signal(err, files.pid)
-        if not (verdict := rules.judge(entry, status, oom, crash)):
+        if not (verdict := rules.judge(entry, status, oom, crash)) or files.stem in self._judged:
             return None
+        self._judged.append(files.stem)
         if verdict.may_be_raylets and await self._was_dismissed(files):
             return None
         return Death(
