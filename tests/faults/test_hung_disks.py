@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from harness import SLEEP, held, is_alive, is_real_root, python, running, shell, wait_for
+from faults import fuse
+from harness import SLEEP, held, is_alive, is_real_root, python, shell, wait_for
 from nodectl.linux import procfs
 
 pytestmark = pytest.mark.slow
@@ -34,29 +35,6 @@ def ext4(mount):
         yield frozen
     finally:
         subprocess.run(["umount", "--lazy", mount], check=True)
-
-
-@contextlib.contextmanager
-def fuse(mount):
-    """Mount a disk. Yields a block during which its server is stopped."""
-    if not (is_real_root() and shutil.which("bindfs") and os.path.exists("/dev/fuse")):
-        pytest.skip("needs root, /dev/fuse and bindfs")
-
-    @contextlib.contextmanager
-    def hung():
-        server.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            server.send_signal(signal.SIGCONT)
-
-    os.mkdir(f"{mount}.source")
-    with running("bindfs", "-f", f"{mount}.source", mount) as server:
-        wait_for(lambda: os.path.ismount(mount))
-        try:
-            yield hung
-        finally:
-            subprocess.run(["umount", "--lazy", mount], check=True)
 
 
 @pytest.mark.parametrize("kind", [ext4, fuse])

@@ -26,11 +26,9 @@ from harness import (
     SLEEP,
     holds_for,
     is_alive,
-    is_real_root,
     kill,
     no_descriptors,
     remove_in_use,
-    running,
     shell,
     strangers,
     wait_for,
@@ -457,29 +455,12 @@ def test_a_run_that_no_inode_recorded_is_swept_after_all_of_nodectl_is_killed(co
 
 
 @pytest.fixture
-def fuse(node, folder):
+def fuse(node):
     """Puts the node's state on a FUSE server. Returns a block during which that is stopped."""
-    if not (is_real_root() and shutil.which("bindfs") and os.path.exists("/dev/fuse")):
-        pytest.skip("needs root, /dev/fuse and bindfs")
-    source, mount = folder / "source", node.state.parent
-    source.mkdir()
-    mount.mkdir()
-
-    @contextlib.contextmanager
-    def hung():
-        server.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            server.send_signal(signal.SIGCONT)
-
-    with running("bindfs", "-f", source, mount) as server:
-        wait_for(lambda: os.path.ismount(mount))
-        try:
-            yield hung
-            node("stop", "--force")
-        finally:
-            subprocess.run(["umount", "--lazy", mount], check=True)
+    node.state.parent.mkdir()
+    with faults.fuse(node.state.parent) as hung:
+        yield hung
+        node("stop", "--force")
 
 
 @pytest.mark.slow

@@ -7,12 +7,15 @@ import contextlib
 import itertools
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 
-from harness import TOOLS, running, wait_for
+import pytest
+
+from harness import TOOLS, is_real_root, running, wait_for
 from nodectl.linux import procfs
 
 
@@ -101,6 +104,21 @@ def no_inodes(path):
         yield
     finally:
         _mount("-o", "remount,nr_inodes=1m", path)
+
+
+@contextlib.contextmanager
+def fuse(mount):
+    """Mount a disk. Yields a block during which its server is stopped."""
+    if not (is_real_root() and shutil.which("bindfs") and os.path.exists("/dev/fuse")):
+        pytest.skip("needs root, /dev/fuse and bindfs")
+    os.mkdir(f"{mount}.source")
+    with running("bindfs", "-f", f"{mount}.source", mount) as server:
+        wait_for(lambda: os.path.ismount(mount))
+        identity = procfs.read(server.pid).identity
+        try:
+            yield lambda: stopped(identity)
+        finally:
+            subprocess.run(["umount", "--lazy", mount], check=True)
 
 
 def _mount(*words, check=True):
